@@ -1,0 +1,156 @@
+"""The job: the one file that configures everything."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, Field, JsonValue, PrivateAttr, field_validator, model_validator
+
+from autopar.config.choices import CountChoice, PlanChoices
+from autopar.config.values import (
+    AnyCase,
+    Count,
+    Flag,
+    Fraction,
+    GbPerS,
+    Gib,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    Whole,
+)
+
+JOB_FORMAT_VERSION = 1
+MAX_DEVICES = 1 << 20
+
+
+class OpCount(Section):
+    """Forward figures that replace what the trace saw inside the matching modules of a layer."""
+
+    match: Text
+    layer_kind: Text = "*"
+    flops_per_token: NonNegative | None = None
+    bytes_per_token: NonNegative | None = None
+    saved_bytes_per_token: NonNegative | None = None
+
+
+class ModelSection(Section):
+    pretrained_model_name_or_path: Text | None = Field(
+        None, validation_alias=AliasChoices("pretrained_model_name_or_path", "model_name_or_path")
+    )
+    name: Text | None = None
+    module: Text | None = None
+    config_overrides: dict[str, JsonValue] = Field(default_factory=dict)
+    attn_implementation: Annotated[Literal["sdpa", "eager"], AnyCase] = "sdpa"
+    op_counts: tuple[OpCount, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prefer_long_spelling(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and "pretrained_model_name_or_path" in tree:
+            return {key: value for key, value in tree.items() if key != "model_name_or_path"}
+        return tree
+
+    @model_validator(mode="after")
+    def _names_one_model(self) -> Self:
+        if (self.name is None) == (self.pretrained_model_name_or_path is None):
+            raise ValueError(
+                "state exactly one of pretrained_model_name_or_path (a preset, hub id, folder or "
+                "config file) and name (a registered ModelSpec)"
+            )
+        return self
+
+
+class ClusterSection(Section):
+    device: Text
+    nodes: Count = 1
+    devices_per_node: Count = 8
+    memory_gib: Gib | None = None
+    tflops: Positive | None = None
+    fp8_tflops: Positive | None = None
+    fp32_tflops: Positive | None = None
+    memory_gb_per_s: GbPerS | None = None
+    intra_node_gb_per_s: GbPerS | None = None
+    inter_node_gb_per_s: GbPerS | None = None
+    memory_margin: Fraction = 0.02
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if self.devices > MAX_DEVICES:
+            raise ValueError(f"{self.devices:,} devices are over the limit of {MAX_DEVICES:,}")
+        return self
+
+
+class TrainingSection(Section):
+    seq_len: Count
+    global_batch_size: Count
+    micro_batch_size: CountChoice = None
+    precision: Annotated[Literal["fp32", "bf16", "fp16", "fp8"], AnyCase] = "bf16"
+    compile: Flag = False
+    steps: Count = 1000
+    max_grad_norm: NonNegative | None = 1.0
+    checkpoint_every: Whole = 500
+    output_dir: Text = "out"
+    seed: Whole = 0
+    freeze: tuple[Text, ...] = ()
+    vision_tokens: Whole = 0
+    expert_imbalance: Annotated[Positive, Field(ge=1)] = 1.1
+
+
+class OptimizerSection(Section):
+    name: Annotated[Literal["adamw", "muon", "sgd"], AnyCase] = "adamw"
+    lr: NonNegative = 3e-4
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    momentum: Fraction | None = None
+
+
+class DataSection(Section):
+    path: Text | None = None
+    shuffle: Flag = True
+
+
+class AcceleratorSection(PlanChoices):
+    async_tp: Flag = False
+
+
+class SearchSection(Section):
+    space: Text = "default"
+
+
+class Job(Section):
+    """A validated job. Make one with `autopar.load_job`."""
+
+    version: Count = JOB_FORMAT_VERSION
+    model: ModelSection
+    cluster: ClusterSection
+    engine: Annotated[Literal["torch", "torchtitan", "megatron"], AnyCase] = "torch"
+    training: TrainingSection
+    optimizer: OptimizerSection = Field(default_factory=OptimizerSection)
+    data: DataSection = Field(default_factory=DataSection)
+    accelerator: AcceleratorSection = Field(default_factory=AcceleratorSection)
+    codegen: Flag = True
+    search: SearchSection = Field(default_factory=SearchSection)
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @field_validator("version")
+    @classmethod
+    def _is_known_version(cls, version: int) -> int:
+        if version > JOB_FORMAT_VERSION:
+            raise ValueError(f"this autopar reads job format {JOB_FORMAT_VERSION}; upgrade it")
+        return version
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that were stated, as `load_job` takes them, with absolute paths."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+def folder_of(job: Job) -> Path:
+    """Where the job's file lies; for a mapping, where it was loaded."""
+    return job._folder

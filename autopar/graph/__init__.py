@@ -1,0 +1,1 @@
+"""A model read into layer kinds, parameter roles and op profiles."""

@@ -1,0 +1,100 @@
+"""What a job or config declares beyond the trace: op counts, and multi-token-prediction layers."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from autopar.config.job import OpCount
+from autopar.errors import InputError, suggest
+from autopar.graph.records import STREAM, ZERO, Curve, Kind, ModelGraph, Op, Parameter, Product, Saved
+from autopar.models.rules import rules
+
+
+def with_op_counts(graph: ModelGraph, counts: tuple[OpCount, ...]) -> ModelGraph:
+    kinds = list(graph.kinds)
+    for index, count in enumerate(counts):
+        targets = [
+            place
+            for place, kind in enumerate(kinds)
+            if fnmatchcase(kind.name, count.layer_kind) and any(_is_in(op.name, count.match) for op in kind.ops)
+        ]
+        if not targets:
+            names = {op.name for kind in kinds for op in kind.ops if op.name}
+            raise InputError(
+                f"model.op_counts[{index}] (match {count.match!r}, layer_kind {count.layer_kind!r}) matches no "
+                f"module; {suggest(count.match, names)}. The kinds are {', '.join(kind.name for kind in kinds)}."
+            )
+        for place in targets:
+            kinds[place] = _declare(kinds[place], count)
+    return replace(graph, kinds=tuple(kinds))
+
+
+def _is_in(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _per_token(figure: float) -> Curve:
+    return (0.0, 0.0, figure, 0.0)
+
+
+def _declare(kind: Kind, count: OpCount) -> Kind:
+    inside = [op for op in kind.ops if _is_in(op.name, count.match)]
+    main = max(inside, key=lambda op: (op.core is not None, op.flops[2]))
+    ops, saved = kind.ops, kind.saved
+    if count.flops_per_token is not None or count.bytes_per_token is not None:
+        if count.flops_per_token is None and any(op.core for op in inside):
+            raise InputError(f"model.op_counts {count.match!r} replaces attention or a scan; state flops_per_token")
+        flops = sum(op.flops[2] for op in inside) if count.flops_per_token is None else count.flops_per_token
+        moved = sum(op.fused_bytes[2] for op in inside) if count.bytes_per_token is None else count.bytes_per_token
+        one_kernel = (1.0, 0.0, 0.0, 0.0)
+        declared = Op(
+            count.match,
+            "declared",
+            main.block,
+            main.zone,
+            flops=_per_token(flops),
+            backward_flops=_per_token(2 * flops),
+            bytes=_per_token(moved),
+            backward_bytes=_per_token(2 * moved),
+            kernels=one_kernel,
+            backward_kernels=one_kernel,
+        )
+        ops = (*(op for op in ops if op not in inside), declared)
+    if count.saved_bytes_per_token is not None:
+        size = _per_token(count.saved_bytes_per_token)
+        others = (item for item in saved if not _is_in(item.name, count.match))
+        saved = (*others, Saved(count.match, main.block, main.zone, bytes=size, fused_bytes=size))
+    return replace(kind, ops=ops, saved=saved)
+
+
+def with_mtp_layers(graph: ModelGraph, *configs: dict[str, Any]) -> ModelGraph:
+    """Each is a layer like the last, after a projection of two hidden states, and runs the head again."""
+    scopes = [scope for config in configs for scope in (config.get("text_config"), config) if isinstance(scope, dict)]
+    counts = [scope[name] for scope in scopes for name in rules()["mtp_fields"] if name in scope]
+    if not counts or not isinstance(counts[-1], int) or counts[-1] < 1:
+        return graph
+    last, width = graph.kind(graph.layers[-1].kind), graph.hidden_size
+    projection = Op(
+        "eh_proj",
+        "matmul",
+        None,
+        STREAM,
+        flops=_per_token(4.0 * width * width),
+        output_bytes=_per_token(width * graph.element_bytes),
+        kernels=(1.0, *ZERO[1:]),
+        product=Product("eh_proj.weight", 2 * width, width),
+    )
+    inputs = _per_token(4 * width * graph.element_bytes)  # of two norms, and of the projection
+    own = (
+        Parameter("eh_proj.weight", (width, 2 * width), "replicated"),
+        *(Parameter(f"{name}.weight", (width,), "norm") for name in ("enorm", "hnorm", "shared_head.norm")),
+    )
+    mtp = replace(
+        last,
+        name="mtp",
+        part="mtp",
+        parameters=last.parameters + own,
+        ops=(*last.ops, projection),
+        saved=(*last.saved, Saved("eh_proj", None, STREAM, bytes=inputs, fused_bytes=inputs)),
+    )
+    return replace(graph, kinds=(*graph.kinds, mtp), mtp_layers=counts[-1])

@@ -1,0 +1,220 @@
+"""Reading a model that was built on the meta device into its graph."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.config.job import Job
+from autopar.errors import AutoparError, InputError, one_line
+from autopar.graph import structure
+from autopar.graph.ends import find_ends
+from autopar.graph.profiling import TRACED_BATCHES, Unit, profile
+from autopar.graph.records import Kind, Layer, ModelGraph
+from autopar.graph.roles import find_blocks, layer_parameters
+from autopar.graph.tracing import Trace, Tracer, parameter_storages, structure_of
+from autopar.hardware.catalog import catalog_name
+from autopar.models import anatomy, attention
+from autopar.models.build import DTYPES, build_model, is_transformers, use_kernels
+
+_TRACE_LENGTHS = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
+
+
+def read_graph(job: Job, config: Any = None) -> ModelGraph:
+    """`config` stands in for the job's Transformers config."""
+    with _quietly(uses_transformers=job.model.name is None), torch.random.fork_rng(devices=[]):
+        with torch.device("meta"):
+            model = build_model(job, config)
+        dtype = DTYPES[job.training.precision]
+        model.to("meta")
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+        tracer, implementation, traces = _trace(model, job)
+        return _assemble(tracer, implementation, traces, dtype)
+
+
+@contextmanager
+def _quietly(uses_transformers: bool) -> Iterator[None]:
+    """What Transformers says about generation and missing kernels does not concern a trace."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if not uses_transformers:
+            yield
+            return
+        from transformers.utils import logging
+
+        level = logging.get_verbosity()
+        logging.set_verbosity_error()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(level)
+
+
+def _shapes(model: nn.Module) -> list[tuple[int, int]]:
+    widths = {size for parameter in model.parameters() for size in parameter.shape}
+    widths |= {value for m in model.modules() for value in vars(m).values() if type(value) is int and value > 200}
+    lengths = [prime for prime in _TRACE_LENGTHS if all(width % prime for width in widths if width)]
+    return [(batch, length) for length in (*lengths, *_TRACE_LENGTHS)[:2] for batch in TRACED_BATCHES]
+
+
+def _trace(model: Any, job: Job) -> tuple[Tracer, str, list[Trace]]:
+    """With autopar's attention where the family takes it, else with the family's own."""
+    implementations = ["own"]
+    if is_transformers(model):
+        fused = ["sdpa"] if model._supports_sdpa and job.model.attn_implementation == "sdpa" else []
+        implementations = [attention.IMPLEMENTATION, *fused, "eager"]
+    base = Tracer(
+        model,
+        anatomy.layers_of(model),
+        on_cpu=catalog_name(job.cluster.device) == "cpu",
+        unseen=tuple(count.match for count in job.model.op_counts),
+    )
+    shapes = _shapes(model)
+    failure: Exception | None = None
+    for skips_repeats in (True, False):
+        for implementation in implementations:
+            is_ours = implementation == attention.IMPLEMENTATION
+            tracer = replace(base, masks_itself=not is_ours, skips_repeats=skips_repeats)
+            if is_transformers(model):
+                use_kernels(model, implementation)
+            try:
+                first = tracer.run(*shapes[0])
+                if is_ours and _attends_by_itself(first):
+                    continue
+                return tracer, implementation, [first] + [tracer.run(*shape) for shape in shapes[1:]]
+            except AutoparError:
+                raise
+            except Exception as error:
+                failure = error
+    assert failure is not None
+    raise InputError(
+        f"cannot trace {type(model).__name__} on token ids on the meta device ({one_line(failure)}). Correct its "
+        "config with model.config_overrides, or declare the module that fails in model.op_counts."
+    ) from failure
+
+
+def _attends_by_itself(trace: Trace) -> bool:
+    """Such a family may have ignored the description of a mask, and so would see the future."""
+    events = trace.recorder.events
+    has_scores = any(e.op == "sdpa" or (e.op == "_softmax" and trace.token_dims(e.across)) for e in events)
+    return has_scores and not any(event.op == "attention" for event in events)
+
+
+def _assemble(tracer: Tracer, implementation: str, traces: list[Trace], dtype: torch.dtype) -> ModelGraph:
+    model, trace = tracer.model, traces[0]
+    assert trace.logits is not None
+    config = getattr(model, "config", None)
+    has_encoder = bool(getattr(config, "is_encoder_decoder", False))
+    kinds: list[Kind] = []
+    kind_of = {}
+    for path in dict.fromkeys(trace.traced_as.values()):
+        part = "encoder" if has_encoder and "encoder" in path else "decoder"
+        kind_of[path] = _register(kinds, _kind(tracer, path, part, traces), has_encoder)
+    towers = _towers(tracer, trace, kinds, dtype)
+    ends = find_ends(model, list(tracer.layers), trace)
+    embedding, head = (
+        Kind(name, name, parameters, (), *profile(Unit(name, model, "", parameters), traces))
+        for name, parameters in (("embedding", ends.embedding), ("head", ends.head))
+    )
+    blocks = {path: list(kind.blocks) for path, kind in kind_of.items()}
+    refusals = ends.refusals | structure.token_refusals(trace, blocks)
+    if reason := structure.chain_refusal(trace, parameter_storages(model)):
+        refusals |= dict.fromkeys(("pp", "sequence_parallel"), reason)
+    refusals |= _missing_parts(model, list(kind_of.values()), has_encoder, refusals)
+    return ModelGraph(
+        model_type=getattr(config, "model_type", type(model).__name__),
+        architecture=type(model).__name__,
+        hidden_size=trace.layer_calls[0].inputs[0].shape[-1],
+        vocab_size=trace.logits.shape[-1],
+        element_bytes=dtype.itemsize,
+        embedding=embedding,
+        head=head,
+        kinds=tuple(kinds),
+        layers=tuple(Layer(path, kind_of[twin].name) for path, twin in trace.traced_as.items()),
+        towers=towers,
+        attention=implementation,
+        max_positions=ends.max_positions,
+        refusals=dict(sorted(refusals.items())),
+    )
+
+
+def _kind(tracer: Tracer, path: str, part: str, traces: list[Trace]) -> Kind:
+    layer = tracer.layers[path]
+    events = [event for event in traces[0].recorder.events if event.unit == path] if traces else []
+    blocks = find_blocks(layer, path, events) if part != "tower" else []
+    blocks = [structure.confirmed(block, path, tracer, traces[0]) for block in blocks]
+    parameters = layer_parameters(layer, blocks)
+    ops, saved = profile(Unit(path, layer, path, parameters, tuple(blocks)), traces) if traces else ((), ())
+    return Kind("", part, parameters, tuple(blocks), ops, saved)
+
+
+def _register(kinds: list[Kind], kind: Kind, has_encoder: bool, name: str = "") -> Kind:
+    """Name the kind, unless it proves equal to one that is known."""
+    if twin := next((known for known in kinds if replace(known, name="") == kind), None):
+        return twin
+    name = name or (kind.part if has_encoder else _describe(kind))
+    taken = Counter(known.name.partition("#")[0] for known in kinds)[name]
+    kinds.append(replace(kind, name=f"{name}#{taken + 1}" if taken else name))
+    return kinds[-1]
+
+
+def _describe(kind: Kind) -> str:
+    ops, blocks = {op.kind for op in kind.ops}, {block.kind for block in kind.blocks}
+    cores = [op.core for op in kind.ops if op.core and op.kind == "attention"]
+    mixers = {
+        "mamba": "mamba2" in ops,
+        "linear_attention": "delta_rule" in ops,
+        "recurrent": "mixer" in blocks and not ops & {"mamba2", "delta_rule"},
+        "sliding": any(core.window for core in cores),
+        "chunked": any(core.chunk for core in cores),
+    }
+    mixer = next((name for name, applies in mixers.items() if applies), "")
+    if not blocks & {"mlp", "moe"}:
+        has_feed_forward = any(p.block is None and len(p.shape) > 1 for p in kind.parameters)
+        return mixer or ("attention" if blocks and not has_feed_forward else "dense")
+    feed_forward = "moe" if "moe" in blocks else "dense" if len(blocks) > 1 else "mlp"
+    return f"{mixer}_{feed_forward}" if mixer else feed_forward
+
+
+def _towers(tracer: Tracer, trace: Trace, kinds: list[Kind], dtype: torch.dtype) -> tuple[Layer, ...]:
+    kind_of: dict[Any, Kind] = {}
+    towers = []
+    for path, layer in tracer.layers.items():
+        if path in trace.traced_as:
+            continue
+        signature = structure_of(layer)
+        if signature not in kind_of:
+            traces = []
+            with suppress(Exception):  # then its parameters alone are priced
+                width = next(parameter for parameter in layer.parameters() if parameter.ndim == 2).shape[1]
+                traces = [tracer.run_layer(path, *shape, width, dtype) for shape in _shapes(layer)]
+            name = "vision" if any(word in path for word in ("vis", "image")) else "tower"
+            kind_of[signature] = _register(kinds, _kind(tracer, path, "tower", traces), False, name)
+        towers.append(Layer(path, kind_of[signature].name))
+    return tuple(towers)
+
+
+def _missing_parts(model: nn.Module, kinds: list[Kind], has_encoder: bool, found: dict[str, str]) -> dict[str, str]:
+    blocks = [block for kind in kinds for block in kind.blocks]
+    attentions = [op.core for kind in kinds for op in kind.ops if op.core and op.kind == "attention"]
+    moes = [block for block in blocks if block.kind == "moe"]
+    refusals = {}
+    if not any(block.splits or block.handler for block in blocks):
+        refusals["tp"] = "none of its blocks can be split along its heads or its width"
+    if not moes:
+        refusals["ep"] = "it has no experts"
+    elif not all(block.experts_path for block in moes):
+        refusals["ep"] = "its experts are not stacked as Transformers' experts registry describes"
+    if not anatomy.takes_positions(model) and attentions:
+        refusals["cp"] = "its forward takes no position_ids"
+    if has_encoder:
+        refusals |= dict.fromkeys(("train", "cp"), "it is an encoder-decoder model")
+    elif is_transformers(model) and attentions and not any(core.causal for core in attentions):
+        refusals["cp"] = "its attention is not causal"
+    return {axis: reason for axis, reason in refusals.items() if axis not in found or axis == "train"}

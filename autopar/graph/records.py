@@ -1,0 +1,156 @@
+"""The model graph as frozen records, which load without torch."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from math import prod
+
+from autopar.models.blocks import Block, Split
+
+# A figure for a micro-batch of b sequences of s tokens: c0 + c1 s + c2 b s + c3 b s^2.
+Curve = tuple[float, float, float, float]
+ZERO: Curve = (0.0, 0.0, 0.0, 0.0)
+
+# The zones of a tensor or op, which say what divides it (plan/sharding.py):
+STREAM = "stream"  # between blocks: by cp, and by tp under sequence parallelism
+INPUT = "input"  # a block's input, gathered or not as the engine keeps it
+WHOLE = "whole"  # in a block, at full width
+KEY_VALUE = "key_value"  # by tp, but no further than the KV heads
+SPLIT = "split"  # by tp
+LOGITS = "logits"  # by tp under loss parallelism
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str  # within its layer; within the model for the embedding and the head
+    shape: tuple[int, ...]
+    role: str
+    trainable: bool = True
+    block: str | None = None
+    split: Split | None = None
+    tied_to: str | None = None  # the embedding's parameter that this is
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A weight matrix [inner, outer] that an op multiplies its rows by."""
+
+    weight: str
+    inner: int
+    outer: int
+    splits_inner: bool = False
+    backward_products: int = 2  # for the input's gradient and the weight's
+    is_fp32: bool = False
+
+
+@dataclass(frozen=True)
+class Core:
+    """The shape of an attention or scan op, whose cost has its own formula."""
+
+    heads: int
+    kv_heads: int
+    key_width: int
+    value_width: int
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None
+    dropout: bool = False
+    alters_scores: bool = False  # soft-capping or sinks
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    kind: str  # matmul, experts, attention, delta_rule, mamba2 or elementwise
+    block: str | None
+    zone: str
+    fusion: str = ""  # norm, activation, rotary, dropout, routing, residual, bias, softmax or loss
+    routed: bool = False  # works on the rows sent to experts
+    flops: Curve = ZERO
+    backward_flops: Curve = ZERO
+    bytes: Curve = ZERO
+    backward_bytes: Curve = ZERO
+    fused_bytes: Curve = ZERO  # moved in forward if the op is one kernel
+    output_bytes: Curve = ZERO
+    kernels: Curve = ZERO
+    backward_kernels: Curve = ZERO
+    product: Product | None = None
+    core: Core | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Tensors that an op keeps for backward."""
+
+    name: str
+    block: str | None
+    zone: str
+    fusion: str = ""
+    routed: bool = False
+    bytes: Curve = ZERO
+    fused_bytes: Curve = ZERO
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The embedding, the head, or all layers that are alike."""
+
+    name: str
+    part: str  # embedding, head, decoder, encoder, tower or mtp
+    parameters: tuple[Parameter, ...]
+    blocks: tuple[Block, ...] = ()
+    ops: tuple[Op, ...] = ()
+    saved: tuple[Saved, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.size for parameter in self.parameters if parameter.tied_to is None)
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    kind: str
+
+
+@dataclass(frozen=True)
+class ModelGraph:
+    model_type: str
+    architecture: str
+    hidden_size: int
+    vocab_size: int
+    element_bytes: int
+    embedding: Kind
+    head: Kind
+    kinds: tuple[Kind, ...]
+    layers: tuple[Layer, ...]  # the stack that a pipeline splits, in the order that it runs
+    towers: tuple[Layer, ...] = ()  # layers that text never reaches
+    mtp_layers: int = 0
+    attention: str = "autopar"  # or the Transformers implementation that the family needs
+    max_positions: int | None = None  # of a learned position table
+    # What the structure rules out (tp, cp, ep, pp, sequence_parallel, loss_parallel, train), and why.
+    refusals: dict[str, str] = field(default_factory=dict)
+
+    def kind(self, name: str) -> Kind:
+        return next(kind for kind in self.kinds if kind.name == name)
+
+    @property
+    def layer_counts(self) -> Counter[str]:
+        """Of the layers that Transformers builds."""
+        return Counter(layer.kind for layer in self.towers + self.layers)
+
+    @property
+    def parameter_count(self) -> int:
+        in_layers = sum(self.kind(name).size * count for name, count in self.layer_counts.items())
+        return self.embedding.size + in_layers + self.head.size
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for kind in self.kinds if kind.part != "tower" for block in kind.blocks]
+
+
+def evaluate(curve: Curve, batch: float, seq_len: float) -> float:
+    return curve[0] + curve[1] * seq_len + batch * seq_len * (curve[2] + curve[3] * seq_len)

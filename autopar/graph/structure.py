@@ -1,0 +1,166 @@
+"""What the traced data flow allows. A doubt refuses the axis: a wrong yes would train another model."""
+
+import copy
+from dataclasses import replace
+
+from torch import nn
+
+from autopar.graph.recorder import Event, Recorder
+from autopar.graph.tracing import Trace, Tracer
+from autopar.models.blocks import Block, is_within, join, relative
+from autopar.models.localize import divide_attrs, local_part
+
+_FILLS = {"zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty", "expand"}
+_CUTS = {"split", "split_with_sizes", "slice"}
+_PRODUCTS = {"mm", "addmm"}
+
+
+def confirmed(block: Block, layer_path: str, tracer: Tracer, trace: Trace) -> Block:
+    """The block as it is if its forward treats a share of the heads as it treats all; else unsplit."""
+    ranks = next((count for count in range(2, min(block.units, 64) + 1) if block.allows(count)), None)
+    if not block.splits or block.handler or ranks is None:
+        return block
+    path = join(layer_path, block.path)
+    whole = [event for event in trace.recorder.events if is_within(event.scope, path)]
+    try:
+        local = _run_share(block, path, ranks, tracer, trace)
+        is_sound = local.calls[path].outputs[0].shape == trace.calls[path].outputs[0].shape and _acts_alike(
+            block, path, whole, local.recorder.events, trace
+        )
+    except Exception:
+        is_sound = False
+    return block if is_sound else replace(block, splits={}, output="", divide_attrs=())
+
+
+def _run_share(block: Block, path: str, ranks: int, tracer: Tracer, trace: Trace) -> Trace:
+    share = copy.deepcopy(tracer.model.get_submodule(path))
+    for name, split in block.splits.items():
+        owner, _, leaf = name.rpartition(".")
+        whole = share.get_parameter(name)
+        part = nn.Parameter(local_part(whole.detach(), split, 0, ranks).clone(), whole.requires_grad)
+        setattr(share.get_submodule(owner), leaf, part)
+    divide_attrs(share, block, ranks)
+    local = Trace(trace.batch, trace.seq_len, Recorder())
+    with tracer.watching(local, share, path):
+        share(*trace.calls[path].args, **trace.calls[path].kwargs)
+    return local
+
+
+def _acts_alike(block: Block, path: str, whole: list[Event], local: list[Event], trace: Trace) -> bool:
+    """No op may reach across the dim that was cut, but the row-wise product and the fused cuts."""
+    fused = {name.rpartition(".")[0] for name, split in block.splits.items() if len(split.segments) > 1}
+    may_cut = {
+        event.outputs[0].storage
+        for event in whole
+        if (event.flops and relative(event.scope, path) in fused)
+        or (block.experts_path and event.outputs and relative(event.scope, path) == block.experts_path)
+    }
+    split_owners = {name.rpartition(".")[0] for name in block.splits}
+    pairs = zip(*([e for e in events if e.across or e.core] for events in (whole, local)), strict=True)
+    for before, after in pairs:
+        if before.op != after.op:
+            return False
+        if before.core and after.core:
+            if before.core.key_width != after.core.key_width or before.core.heads == after.core.heads:
+                return False
+        elif before.across != after.across:
+            is_product = before.op in _PRODUCTS and relative(before.scope, path) in split_owners
+            if not is_product and not (before.op in _CUTS and before.inputs[0].storage in may_cut):
+                return False
+    # A second activation, such as a residual, would be added on every rank.
+    return not any(value.requires_grad for value in trace.calls[path].inputs[1:])
+
+
+def token_mixers(trace: Trace) -> list[Event]:
+    """The ops, besides attention, that mix tokens or depend on where in the sequence a token is."""
+    found = []
+    positional: set[int] = set()
+    for event in trace.recorder.events:
+        dims_in = max((trace.token_dims(value.shape) for value in event.inputs), default=0)
+        dims_out = [trace.token_dims(value.shape) for value in event.outputs]
+        reshapes_tokens = any(dims != dims_in for dims in dims_out) and (dims_in or event.op not in _FILLS)
+        mixes = bool(trace.token_dims(event.across) or reshapes_tokens or event.core) and event.op != "attention"
+        mixes = mixes or any(value.storage in positional for value in event.inputs)
+        if mixes and any(value.requires_grad for value in event.inputs):
+            found.append(event)
+        elif mixes:
+            positional.update(value.storage for value in event.outputs if event.is_kernel)
+    return found
+
+
+def token_refusals(trace: Trace, blocks: dict[str, list[Block]]) -> dict[str, str]:
+    """Why cp or sequence parallelism cannot split this model's tokens. `blocks` is by traced layer."""
+    refusals: dict[str, str] = {}
+    by_path = {join(layer, block.path): block for layer, own in blocks.items() for block in own}
+
+    def block_at(scope: str) -> tuple[str, Block | None]:
+        return next(((path, block) for path, block in by_path.items() if is_within(scope, path)), ("", None))
+
+    for event in token_mixers(trace):
+        path, block = block_at(event.scope)
+        if block and block.experts_path and event.scope == join(path, block.experts_path):
+            continue
+        reason = f"{event.scope or 'its forward'} works along the sequence ({event.op})"
+        if block is None or block.kind != "mixer":
+            refusals.setdefault("cp", reason)
+        if block and block.kind == "moe":
+            refusals.setdefault("ep", reason)
+        if block is None and event.unit in blocks:
+            refusals.setdefault("sequence_parallel", reason)
+    for event in trace.recorder.events:
+        if event.op == "attention" and block_at(event.scope)[0] != event.scope:
+            refusals.setdefault("cp", f"{event.scope} attends inside another block")
+            refusals.setdefault("sequence_parallel", refusals["cp"])
+    for path, block in by_path.items():
+        call = trace.calls.get(path)
+        if call is None or not call.inputs or not call.outputs:
+            continue
+        if call.inputs[0].shape[:2] != (trace.batch, trace.seq_len) or len(call.inputs[0].shape) != 3:
+            refusals.setdefault("tp", f"{path} does not take [batch, sequence, width]")
+        elif any(value.requires_grad for value in call.inputs[1:]):
+            refusals.setdefault("sequence_parallel", f"{path} takes more activations than the hidden state")
+        if block.kind == "mixer" and _reads_other_token_inputs(trace, path):
+            refusals.setdefault("cp", f"{path} reads positions that cp does not gather")
+    for layer, own in blocks.items():
+        if _reads_other_token_inputs(trace, layer, tuple(join(layer, block.path) for block in own)):
+            refusals.setdefault("sequence_parallel", f"{layer} reads inputs by token outside its blocks")
+    return refusals
+
+
+def _reads_other_token_inputs(trace: Trace, path: str, outside: tuple[str, ...] = ()) -> bool:
+    others = {value.storage for value in trace.calls[path].inputs[1:] if trace.token_dims(value.shape)}
+    return any(
+        value.storage in others
+        for event in trace.recorder.events
+        if is_within(event.scope, path) and not any(is_within(event.scope, block) for block in outside)
+        for value in event.inputs
+    )
+
+
+def chain_refusal(trace: Trace, parameters: dict[int, list[str]]) -> str | None:
+    """Why the layers are not a plain chain, with only the hidden state passing from each to the next."""
+    calls = trace.layer_calls
+    if len(calls) != len(trace.traced_as):
+        return "it runs a layer more than once"
+    for before, after in zip(calls, calls[1:], strict=False):
+        if before.outputs[0].storage != after.inputs[0].storage:
+            return f"its forward changes the hidden state between {before.path} and {after.path}"
+    for call in calls:
+        if call.inputs[0].shape != call.outputs[0].shape or call.inputs[0].shape[:-1] != (trace.batch, trace.seq_len):
+            return f"{call.path} does not map [batch, sequence, width] to the same"
+    entering = {call.path: call.inputs[0].storage for call in calls} | {"head": calls[-1].outputs[0].storage}
+    made_in: dict[int, str] = {}
+    for event in trace.recorder.events:
+        for value in event.inputs:
+            if value.storage in parameters:
+                owners = [name for name in parameters[value.storage] if is_within(name, event.unit)]
+                if event.unit in trace.traced_as and (not owners or len(parameters[value.storage]) > 1):
+                    return f"{event.unit} shares {parameters[value.storage][0]} with another part"
+                continue
+            origin = made_in.get(value.storage, event.unit)
+            is_context = origin == "embedding" and not value.requires_grad
+            if origin != event.unit and not is_context and value.storage != entering.get(event.unit):
+                return f"{event.unit} reads more of {origin} than the hidden state"
+        for value in event.outputs:
+            made_in.setdefault(value.storage, event.unit)
+    return None

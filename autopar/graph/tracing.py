@@ -1,0 +1,198 @@
+"""One forward and backward of a whole model on the meta device, running each kind of layer once."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar.graph.opaque import opaque_ops
+from autopar.graph.recorder import Recorder, Value
+from autopar.models import anatomy
+from autopar.models.attention import Pattern
+from autopar.models.blocks import relative
+from autopar.torch_private import storage_id, tree_leaves
+
+
+@dataclass
+class Call:
+    """One call of a module."""
+
+    path: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Value]  # the hidden state first
+    outputs: list[Value] = field(default_factory=list)
+
+
+@dataclass
+class Trace:
+    batch: int
+    seq_len: int
+    recorder: Recorder
+    layer_calls: list[Call] = field(default_factory=list)
+    traced_as: dict[str, str] = field(default_factory=dict)  # layer -> the one that ran in its place
+    calls: dict[str, Call] = field(default_factory=dict)  # the first of each module
+    logits: Value | None = None
+
+    def token_dims(self, shape: tuple[int, ...]) -> int:
+        """The traced length is a prime that divides no width, so it shows which dims hold tokens."""
+        return sum(size > 0 and size % self.seq_len == 0 for size in shape)
+
+
+@dataclass(frozen=True)
+class Tracer:
+    model: nn.Module
+    layers: Mapping[str, nn.Module]
+    on_cpu: bool
+    masks_itself: bool = False
+    skips_repeats: bool = True
+    unseen: tuple[str, ...] = ()  # modules whose op counts the job declares
+
+    def run(self, batch: int, seq_len: int) -> Trace:
+        trace = Trace(batch, seq_len, Recorder())
+        input_ids = torch.zeros(batch, seq_len, dtype=torch.long, device="meta")
+        positions = torch.arange(seq_len, device="meta").expand(batch, -1)
+        with self.watching(trace, self.model), self._one_of_each_kind(trace):
+            logits = anatomy.logits_of(self.model, input_ids, positions, masks_itself=self.masks_itself)
+            if not trace.layer_calls:
+                raise RuntimeError("none of its layers was called")
+            trace.logits = trace.recorder.value(logits)
+            with trace.recorder.paused():
+                gradient = torch.empty_like(logits)
+            logits.backward(gradient)
+        self.model.zero_grad()
+        return trace
+
+    def run_layer(self, path: str, batch: int, seq_len: int, width: int, dtype: torch.dtype) -> Trace:
+        """For a layer that text never reaches."""
+        trace = Trace(batch, seq_len, Recorder())
+        trace.recorder.unit = path
+        layer = self.layers[path]
+        hidden = torch.empty(batch, seq_len, width, dtype=dtype, device="meta", requires_grad=True)
+        with self.watching(trace, self.model):
+            try:
+                output = layer(hidden)
+            except TypeError:  # it wants a mask
+                output = layer(hidden, None)
+            anatomy.first_tensor(output).backward(hidden.detach())
+        self.model.zero_grad()
+        return trace
+
+    @contextmanager
+    def watching(self, trace: Trace, root: nn.Module, prefix: str = "") -> Iterator[None]:
+        recorder = trace.recorder
+
+        def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+            recorder.scopes.append(path)
+            if path not in trace.calls:
+                trace.calls[path] = _call(recorder, path, args, kwargs)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            call = trace.calls[recorder.scopes.pop()]
+            call.outputs = call.outputs or recorder.values(output)
+
+        with ExitStack() as stack:
+            for path, module in root.named_modules(prefix=prefix):
+                stack.enter_context(module.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(opaque_ops(self.model, recorder, self.on_cpu))
+            stack.enter_context(recorder.recording())
+            yield
+
+    @contextmanager
+    def _one_of_each_kind(self, trace: Trace) -> Iterator[None]:
+        recorder = trace.recorder
+        first_of_kind: dict[Any, str] = {}
+        outputs: dict[str, Any] = {}
+
+        def run_layer(path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            _reassign_to_embedding(trace)
+            if not anatomy.hidden_input(args, kwargs).requires_grad:  # nothing before it trains
+                with recorder.paused():
+                    args, kwargs = anatomy.map_hidden_input(lambda x: x.detach().requires_grad_(), args, kwargs)
+            call = _call(recorder, path, args, kwargs)
+            trace.layer_calls.append(call)
+            signature = _signature(self.layers[path], args, kwargs)
+            twin = trace.traced_as.setdefault(path, first_of_kind.setdefault(signature, path))
+            recorder.unit = path
+            if twin == path or not self.skips_repeats:
+                output = outputs[path] = forward(*args, **kwargs)
+            else:
+                with recorder.paused():
+                    output = anatomy.with_first_tensor(outputs[twin], anatomy.hidden_input(args, kwargs).clone())
+            recorder.unit = "head"
+            call.outputs = recorder.values(output)
+            return output
+
+        with ExitStack() as stack:
+            for path, layer in self.layers.items():
+                stack.enter_context(_forward_replaced(layer, partial(run_layer, path, layer.forward)))
+                for name, module in layer.named_modules(prefix=path) if self.unseen else ():
+                    if name != path and any(fnmatchcase(relative(name, path), glob) for glob in self.unseen):
+                        stack.enter_context(_forward_replaced(module, partial(_run_unseen, module.forward)))
+            yield
+
+
+def _reassign_to_embedding(trace: Trace) -> None:
+    """What ran since the last layer was taken for the head, but another layer follows."""
+    for event in reversed(trace.recorder.events):
+        if event.unit != "head":
+            break
+        event.unit = "embedding"
+
+
+def _run_unseen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A kernel without a meta implementation is taken to keep the hidden state's shape."""
+    with suppress(NotImplementedError, RuntimeError):
+        return forward(*args, **kwargs)
+    return anatomy.hidden_input(args, kwargs).clone()
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = module.__dict__.get("forward")
+    module.__dict__["forward"] = forward
+    try:
+        yield
+    finally:
+        del module.__dict__["forward"]
+        if own is not None:
+            module.__dict__["forward"] = own
+
+
+def _call(recorder: Recorder, path: str, args: Any, kwargs: Any) -> Call:
+    hidden = anatomy.hidden_input(args, kwargs) if args or kwargs else None
+    others = [leaf for leaf in tree_leaves((args, kwargs)) if leaf is not hidden]
+    return Call(path, args, kwargs, recorder.values([hidden, others]))
+
+
+def structure_of(layer: nn.Module) -> tuple[Any, ...]:
+    """Equal for layers that are built alike."""
+    parameters = tuple((name, p.shape, p.requires_grad) for name, p in layer.named_parameters())
+    settings = tuple(
+        (type(module), name, value)
+        for module in layer.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | str) and not any(word in name for word in ("idx", "index", "_id", "number"))
+    )
+    return parameters, settings
+
+
+def _signature(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    leaves = tree_leaves((args, kwargs))
+    shapes = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves if isinstance(leaf, Tensor | Pattern))
+    return structure_of(layer), shapes
+
+
+def parameter_storages(model: nn.Module) -> dict[int, list[str]]:
+    """The names of the parameter in each storage; a tied one has several."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(storage_id(parameter), []).append(name)
+    return names

@@ -1,0 +1,1 @@
+"""Devices, the links between them, and what a collective costs."""

@@ -1,0 +1,69 @@
+"""What collectives cost on the links that a group really crosses. Sizes may be arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autopar.hardware.catalog import Hardware
+
+Array = Any  # a NumPy array, or a number that broadcasts as one
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks of one collective. Byte counts are those of the whole tensor, as one rank sees it."""
+
+    size: Array
+    per_node: Array
+    intra_bytes_per_s: Array
+    inter_bytes_per_s: Array
+    ring_latency_s: Array
+    tree_latency_s: Array
+    start_s: Array
+
+    @classmethod
+    def of(cls, hardware: Hardware, size: Array, stride: Array) -> "Group":
+        """`size` ranks that lie `stride` apart, where ranks fill the nodes in order."""
+        node, efficiency = hardware.devices_per_node, hardware.efficiency
+        extent = size * stride
+        is_local = (node % extent == 0) | (hardware.nodes == 1) | (size == 1)
+        # Where groups do not tile the nodes, the worst one has the fewest members on some node.
+        per_node = np.where(is_local, size, np.maximum(np.gcd(extent, node) // stride, 1))
+        nodes = np.where(is_local, 1, np.minimum(np.maximum(np.ceil(size / per_node), 2), hardware.nodes))
+        fabric = np.maximum(nodes / 2, 1) ** -efficiency.fabric_decay
+        intra_s, inter_s = efficiency.intra_node_latency_s, efficiency.inter_node_latency_s
+        return cls(
+            size=size,
+            per_node=per_node,
+            intra_bytes_per_s=hardware.intra_node_bytes_per_s * efficiency.intra_node,
+            inter_bytes_per_s=hardware.inter_node_bytes_per_s * efficiency.inter_node * fabric,
+            ring_latency_s=(size - nodes) * intra_s + (nodes - 1) * inter_s,
+            tree_latency_s=(per_node - 1) * intra_s + np.log2(nodes) * inter_s,
+            start_s=np.where(size > 1, efficiency.collective_s, 0.0),
+        )
+
+    def _ring_transfer_s(self, size_bytes: Array) -> Array:
+        # Rings leave a node through the network port of every member on it.
+        across_nodes = np.minimum(self.intra_bytes_per_s, self.per_node * self.inter_bytes_per_s)
+        rate = np.where(self.per_node == self.size, self.intra_bytes_per_s, across_nodes)
+        return size_bytes * (self.size - 1) / self.size / rate
+
+    def all_gather_s(self, size_bytes: Array) -> Array:
+        """Also the cost of a reduce-scatter."""
+        return (size_bytes > 0) * (self.start_s + self.ring_latency_s) + self._ring_transfer_s(size_bytes)
+
+    def all_reduce_s(self, size_bytes: Array) -> Array:
+        latency_s = self.start_s + 2 * self.tree_latency_s
+        return (size_bytes > 0) * latency_s + 2 * self._ring_transfer_s(size_bytes)
+
+    def all_to_all_s(self, size_bytes: Array, remote_share: Array = 1.0) -> Array:
+        """`remote_share` is the part of the traffic between nodes that is left after merging copies."""
+        intra_s = size_bytes * (self.per_node - 1) / self.size / self.intra_bytes_per_s
+        inter_s = size_bytes * remote_share * (self.size - self.per_node) / self.size / self.inter_bytes_per_s
+        return (size_bytes > 0) * (self.start_s + self.tree_latency_s) + np.maximum(intra_s, inter_s)
+
+    def send_s(self, size_bytes: Array) -> Array:
+        """To a neighbour in the group, over the slowest link between any two."""
+        rate = np.where(self.per_node == self.size, self.intra_bytes_per_s, self.inter_bytes_per_s)
+        return self.start_s + (self.size > 1) * size_bytes / rate

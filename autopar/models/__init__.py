@@ -1,0 +1,1 @@
+"""Where a model comes from, how it is built, and the kernels that it runs on."""

@@ -1,0 +1,99 @@
+"""Finding the layers of a model and calling it, whatever its family."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar.errors import InputError
+from autopar.models.blocks import is_within, join
+from autopar.models.build import is_transformers
+
+
+def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Every layer by its path: the members of the outermost containers that hold matrices."""
+    for containers, needs_parts in (
+        ((nn.ModuleList, nn.ModuleDict), True),
+        ((nn.Sequential,), True),
+        ((nn.ModuleList, nn.ModuleDict, nn.Sequential), False),
+    ):
+        layers: dict[str, nn.Module] = {}
+        found: list[str] = []
+        for path, module in model.named_modules():
+            if not isinstance(module, containers) or any(is_within(path, outer) for outer in found):
+                continue
+            members = {
+                join(path, name): member
+                for name, member in module.named_children()
+                if _has_matrix(member) and not (needs_parts and next(member.children(), None) is None)
+            }
+            if members:
+                layers |= members
+                found.append(path)
+        if layers:
+            return layers
+    raise InputError(f"{type(model).__name__} has no list of layers; keep them in an nn.ModuleList")
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(parameter.ndim >= 2 for parameter in module.parameters())
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+
+
+def output_dim(linear: nn.Module) -> int:
+    """GPT-2's Conv1D stores its matrix transposed."""
+    return 1 if type(linear).__name__ == "Conv1D" else 0
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__ and not _has_matrix(module)
+
+
+def takes_positions(model: nn.Module) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def logits_of(model: Any, input_ids: Tensor, position_ids: Tensor, *, masks_itself: bool = False) -> Tensor:
+    """Run the model. `masks_itself` is for a family whose own attention code needs no padding mask."""
+    inputs: dict[str, Any] = {"position_ids": position_ids} if takes_positions(model) else {}
+    if not is_transformers(model):
+        output = model(input_ids, **inputs)
+    else:
+        if not masks_itself:
+            # With a mask, Transformers does not take a jump in the positions for a new document.
+            inputs["attention_mask"] = torch.ones_like(input_ids)
+        if getattr(model.config, "is_encoder_decoder", False):
+            inputs["decoder_input_ids"] = input_ids
+        output = model(input_ids=input_ids, use_cache=False, return_dict=True, **inputs)
+    return first_tensor(getattr(output, "logits", output))
+
+
+def first_tensor(output: Any) -> Tensor:
+    """The hidden state in what a layer or block returns."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def with_first_tensor(output: Any, tensor: Tensor) -> Any:
+    return type(output)((tensor, *output[1:])) if isinstance(output, tuple | list) else tensor
+
+
+def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else kwargs[_hidden_keyword(kwargs)]
+
+
+def map_hidden_input(
+    change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    keyword = _hidden_keyword(kwargs)
+    return args, kwargs | {keyword: change(kwargs[keyword])}
+
+
+def _hidden_keyword(kwargs: dict[str, Any]) -> str:
+    return "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))

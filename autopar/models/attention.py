@@ -1,0 +1,163 @@
+"""Attention for Transformers' registry. Masks are described, never built at sequence x sequence size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
+
+IMPLEMENTATION = "autopar"
+QUERY_BLOCK = 512
+_HARMLESS_TENSOR_KEYWORDS = {"position_ids", "cache_position"}
+
+
+class UnsupportedAttentionError(Exception):
+    """The family attends in a way that only its own code expresses."""
+
+
+@dataclass(frozen=True)
+class Pattern:
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Everything about one attention call but its queries, keys and values."""
+
+    pattern: Pattern
+    scale: float
+    dropout: float = 0.0
+    softcap: float | None = None
+    sinks: Tensor | None = None  # a logit for each head that takes probability and gives no value
+    positions: Tensor | None = None  # [batch, keys], restarting at 0 with each packed document
+    keeps_scores: bool = False  # attn_implementation: eager
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Attention], Tensor]
+
+
+def describe_mask(*, local_size: int | None = None, use_vmap: bool = False, config: Any, **kwargs: Any) -> Pattern:
+    is_causal = "allow_is_bidirectional_skip" not in kwargs
+    if use_vmap or (local_size and not is_causal):
+        raise UnsupportedAttentionError("its mask has a rule of its own")
+    if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
+        return Pattern(chunk=local_size)
+    return Pattern(causal=is_causal, window=local_size)
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    pattern = attention_mask
+    if pattern is None and not kwargs.get("sliding_window"):
+        is_causal = kwargs.get("is_causal")
+        pattern = Pattern(causal=getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    extra = {name for name, item in kwargs.items() if isinstance(item, Tensor)} - _HARMLESS_TENSOR_KEYWORDS
+    if extra or not isinstance(pattern, Pattern):
+        raise UnsupportedAttentionError(f"it passes its own {', '.join(sorted(extra)) or 'mask'}")
+    call = Attention(pattern, query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux)
+    output = getattr(module, "_autopar_attend", attend)(query, key, value, call)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def attend_through(module: nn.Module, function: Attend) -> None:
+    """Send this module's attention through `function`, which may exchange tensors between ranks."""
+    module.__dict__["_autopar_attend"] = function
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> Tensor:
+    """[batch, heads, tokens, width] in and out. Fewer queries than keys are the last of the sequence."""
+    queries, keys = query.shape[2], key.shape[2]
+    start = keys - queries
+    if call.keeps_scores:
+        return _attend_unfused(query, key, value, call, _visible(call, start, keys, 0, query.device))
+    if _has_fused_kernel(query, key, value, call):
+        is_offset = call.pattern.causal and start > 0
+        if is_offset:
+            key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+        return functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=causal_lower_right(queries, keys) if is_offset else None,
+            dropout_p=call.dropout,
+            is_causal=call.pattern.causal and not is_offset,
+            scale=call.scale,
+            enable_gqa=key.shape[1] != query.shape[1],
+        )
+    # Each block is redone in backward, so only the queries, keys and values are kept.
+    blocks = [
+        checkpoint(_attend_block, block, key, value, call, start + index * QUERY_BLOCK, use_reentrant=False)
+        for index, block in enumerate(query.split(QUERY_BLOCK, dim=2))
+    ]
+    return torch.cat([block.transpose(1, 2) for block in blocks], dim=1).transpose(1, 2)
+
+
+def _has_fused_kernel(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> bool:
+    """Where there is none, PyTorch would quietly keep every score for backward."""
+    reach = call.pattern.window or call.pattern.chunk or key.shape[2]
+    if reach < key.shape[2] or call.softcap or call.sinks is not None or call.positions is not None:
+        return False
+    same_width, same_heads = query.shape[-1] == value.shape[-1], query.shape[1] == key.shape[1]
+    if query.is_cuda:
+        return same_heads or (same_width and query.dtype != torch.float32 and query.shape[-1] <= 256)
+    return same_width and not call.dropout and (query.shape[2] == key.shape[2] or not call.pattern.causal)
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, call: Attention, start: int) -> Tensor:
+    stop = start + query.shape[2]
+    reach = call.pattern.window or call.pattern.chunk
+    first = max(0, start - reach + 1) if reach else 0
+    if call.pattern.causal:
+        key, value = key[:, :, first:stop], value[:, :, first:stop]
+    visible = _visible(call, start, stop, first, query.device)
+    if call.softcap or call.sinks is not None:
+        return _attend_unfused(query, key, value, call, visible)
+    key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    return functional.scaled_dot_product_attention(query, key, value, visible, call.dropout, scale=call.scale)
+
+
+def _visible(call: Attention, start: int, stop: int, first_key: int, device: torch.device) -> Tensor | None:
+    """Which of the keys first_key..stop each of the queries start..stop sees."""
+    if not call.pattern.causal:
+        return None
+    index = torch.arange(start, stop, device=device)[None, :]
+    look_back = index if call.positions is None else call.positions[:, start:stop]
+    if call.pattern.chunk:
+        look_back = look_back % call.pattern.chunk
+    if call.pattern.window:
+        look_back = look_back.clamp(max=call.pattern.window - 1)
+    distance = index[:, None, :, None] - torch.arange(first_key, stop, device=device)
+    return (distance >= 0) & (distance <= look_back[:, None, :, None])
+
+
+def _attend_unfused(query: Tensor, key: Tensor, value: Tensor, call: Attention, visible: Tensor | None) -> Tensor:
+    scores = query @ _repeat_heads(key, query).transpose(2, 3) * call.scale
+    if call.softcap:
+        scores = torch.tanh(scores / call.softcap) * call.softcap
+    if visible is not None:
+        scores = scores.masked_fill(~visible, float("-inf"))
+    if call.sinks is not None:
+        scores = torch.cat([scores, call.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype)
+    return functional.dropout(weights, call.dropout) @ _repeat_heads(value, query)
+
+
+def _repeat_heads(shared: Tensor, query: Tensor) -> Tensor:
+    repeats = query.shape[1] // shared.shape[1]
+    return shared if repeats == 1 else shared.repeat_interleave(repeats, dim=1)

@@ -1,0 +1,110 @@
+"""How the parts of a layer can be cut along their heads or their width. No torch is needed here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from math import gcd
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of `size` rows that holds `units` indivisible units, such as heads.
+
+    With fewer units than ranks, a `shared` segment gives one unit to several ranks (KV heads).
+    """
+
+    size: int
+    units: int
+    shared: bool = False
+
+    def ways(self, ranks: int) -> int:
+        return min(ranks, self.units) if self.shared else ranks
+
+    def allows(self, ranks: int) -> bool:
+        return self.units % ranks == 0 or (self.shared and ranks % self.units == 0)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A parameter's dim as segments in order. Each rank takes its part of every segment."""
+
+    dim: int
+    segments: tuple[Segment, ...]
+
+    @classmethod
+    def plain(cls, dim: int, size: int, units: int) -> "Split":
+        return cls(dim, (Segment(size, units),))
+
+    def is_disjoint(self, ranks: int) -> bool:
+        return all(segment.ways(ranks) == ranks for segment in self.segments)
+
+    def local_size(self, ranks: int) -> int:
+        """On the first rank: a vocabulary that does not divide leaves the last ones less."""
+        return sum(-(-segment.size // segment.ways(ranks)) for segment in self.segments)
+
+    def spans(self, rank: int, ranks: int) -> list[tuple[int, int]]:
+        """The start and length of each of the rank's parts."""
+        spans, start = [], 0
+        for segment in self.segments:
+            ways = segment.ways(ranks)
+            length = -(-segment.size // ways)
+            offset = min(rank * ways // ranks * length, segment.size)
+            spans.append((start + offset, min(length, segment.size - offset)))
+            start += segment.size
+        return spans
+
+    def divided(self, ranks: int) -> "Split":
+        """The split of one rank's part."""
+        return Split(self.dim, tuple(Segment(s.size // ranks, s.units // ranks) for s in self.segments))
+
+
+@dataclass(frozen=True)
+class MixerSharding:
+    """What a handler shards in a mixer, for the cost model and the runtime alike.
+
+    `splits` is by parameter name within the mixer; what it leaves out is replicated. `output` is
+    the row-wise linear whose result is summed over the ranks.
+    """
+
+    splits: Mapping[str, Split]
+    output: str
+    divide_attrs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Block:
+    """A module of a layer that takes the whole hidden state and may work on a part of its width."""
+
+    path: str
+    kind: str  # attention, mlp, moe or mixer
+    splits: dict[str, Split] = field(default_factory=dict)  # empty: every tp rank computes all of it
+    output: str = ""  # the module whose result is a partial sum; "" is the block itself
+    divide_attrs: tuple[str, ...] = ()
+    handler: str | None = None
+    heads: int = 0
+    kv_heads: int = 0
+    experts: int = 0
+    experts_path: str = ""  # set when the experts run on autopar's kernel, which ep needs
+    top_k: int = 0
+
+    def allows(self, ranks: int) -> bool:
+        segments = [segment for split in self.splits.values() for segment in split.segments]
+        return self.heads % ranks == 0 and all(segment.allows(ranks) for segment in segments)
+
+    @property
+    def units(self) -> int:
+        """Every legal number of ranks divides this."""
+        counts = [s.units for split in self.splits.values() for s in split.segments if not s.shared]
+        return reduce(gcd, counts, self.heads)
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def is_within(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(ancestor + ".")
+
+
+def relative(path: str, ancestor: str) -> str:
+    return path[len(ancestor) :].lstrip(".")

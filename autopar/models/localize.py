@@ -1,0 +1,35 @@
+"""Making a block's own forward work on one rank's share of its heads."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.models.blocks import Block, Split
+from autopar.models.rules import rules
+
+
+def read_attr(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = getattr(module, name, None)
+    return module
+
+
+def divide_attrs(module: Any, block: Block, ranks: int) -> None:
+    for path in block.divide_attrs:
+        *parents, name = path.split(".")
+        owner = module
+        for parent in parents:
+            if parent == "config":  # the whole model shares it
+                owner.config = copy.copy(owner.config)
+            owner = getattr(owner, parent)
+        is_shared = name in rules()["attention"]["kv_head_attrs"]
+        setattr(owner, name, max(getattr(owner, name) // ranks, int(is_shared)))
+    if block.kv_heads and hasattr(module, "num_key_value_groups"):
+        module.num_key_value_groups = block.heads // ranks // max(block.kv_heads // ranks, 1)
+
+
+def local_part(tensor: Tensor, split: Split, rank: int, ranks: int) -> Tensor:
+    parts = [tensor.narrow(split.dim, start, length) for start, length in split.spans(rank, ranks)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, split.dim)

@@ -1,0 +1,12 @@
+"""The family rules, as data."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from autopar.config.files import read_packaged_yaml
+
+
+@cache
+def rules() -> dict[str, Any]:
+    return read_packaged_yaml(Path(__file__).with_name("rules.yaml"))

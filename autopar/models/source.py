@@ -1,0 +1,98 @@
+"""Finding a Transformers config (preset, file, folder or hub id) without importing Transformers."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from autopar.config.files import read_packaged_yaml, read_text
+from autopar.config.job import ModelSection
+from autopar.errors import InputError, one_line, suggest
+
+_KEY = "model.pretrained_model_name_or_path"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    config: dict[str, Any]  # as published, without the job's overrides
+    folder: Path | None = None  # where weights and a tokenizer may lie
+    hub_id: str | None = None
+
+
+@cache
+def presets() -> dict[str, dict[str, Any]]:
+    return read_packaged_yaml(Path(__file__).with_name("presets.yaml"))
+
+
+def source_of(model: ModelSection) -> ModelSource:
+    name = model.pretrained_model_name_or_path
+    assert name is not None
+    path = Path(name)
+    if path.is_absolute() and path.is_dir():
+        return ModelSource(name, _read_config(path / "config.json"), folder=path)
+    if path.is_absolute():
+        return ModelSource(name, _read_config(path))
+    if name.lower() in presets():
+        return ModelSource(name.lower(), presets()[name.lower()])
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".json"):
+        return ModelSource(name, _read_config(_download_config(name)), hub_id=name)
+    raise InputError(
+        f"{_KEY} {name!r} is no file, folder, preset or hub id (owner/name). "
+        f"For a preset, {suggest(name.lower(), presets())}"
+    )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        tree: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in tree:
+                raise InputError(f"{path}: the key {key} is repeated; keep one")
+            tree[key] = value
+        return tree
+
+    try:
+        config = json.loads(read_text(path, "model config"), object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a model config") from None
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise InputError(f"{path} has no model_type; {_KEY} must lead to a Transformers config.json")
+    return config
+
+
+def _download_config(hub_id: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(hub_id, "config.json"))
+    except Exception as error:
+        raise hub_refusal(hub_id, error) from error
+
+
+def hub_refusal(hub_id: str, error: BaseException) -> InputError:
+    """Why the hub gave no file. Its client wraps some refusals in an error about the connection."""
+    causes: list[BaseException] = [error]
+    while causes[-1].__cause__ is not None:
+        causes.append(causes[-1].__cause__)
+    names = {type(cause).__name__ for cause in causes}
+    statuses = [getattr(getattr(cause, "response", None), "status_code", None) for cause in causes]
+    status = next(filter(None, statuses), None)
+    if "GatedRepoError" in names:
+        cause = "it is gated: accept its licence on the hub and set HF_TOKEN"
+    elif "RepositoryNotFoundError" in names:
+        cause = "no such model exists, or it is private: check the name, or set HF_TOKEN"
+    elif status == 404:
+        cause = "the model or its file was not found (HTTP 404): check the name"
+    elif status:
+        cause = f"the hub refused it with HTTP {status}"
+    else:
+        cause = f"the hub cannot be reached and no copy is cached ({one_line(causes[-1], 100)})"
+    return InputError(
+        f"{_KEY} {hub_id!r} is no local path, and the hub did not give it: {cause}. "
+        "A preset, a local folder or a config.json needs no hub."
+    )

@@ -1,0 +1,1 @@
+"""The search over plans, as a resumable Optuna study."""
