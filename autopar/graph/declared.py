@@ -16,7 +16,8 @@ def with_op_counts(graph: ModelGraph, counts: tuple[OpCount, ...]) -> ModelGraph
         targets = [
             place
             for place, kind in enumerate(kinds)
-            if fnmatchcase(kind.name, count.layer_kind) and any(_is_in(op.name, count.match) for op in kind.ops)
+            if fnmatchcase(kind.name, count.layer_kind)
+            and any(_is_in(op.name, count.match) for op in kind.ops)
         ]
         if not targets:
             names = {op.name for kind in kinds for op in kind.ops if op.name}
@@ -43,9 +44,15 @@ def _declare(kind: Kind, count: OpCount) -> Kind:
     ops, saved = kind.ops, kind.saved
     if count.flops_per_token is not None or count.bytes_per_token is not None:
         if count.flops_per_token is None and any(op.core for op in inside):
-            raise InputError(f"model.op_counts {count.match!r} replaces attention or a scan; state flops_per_token")
+            raise InputError(
+                f"model.op_counts {count.match!r} replaces attention or a scan; state flops_per_token"
+            )
         flops = sum(op.flops[2] for op in inside) if count.flops_per_token is None else count.flops_per_token
-        moved = sum(op.fused_bytes[2] for op in inside) if count.bytes_per_token is None else count.bytes_per_token
+        moved = (
+            sum(op.fused_bytes[2] for op in inside)
+            if count.bytes_per_token is None
+            else count.bytes_per_token
+        )
         one_kernel = (1.0, 0.0, 0.0, 0.0)
         declared = Op(
             count.match,
@@ -69,7 +76,12 @@ def _declare(kind: Kind, count: OpCount) -> Kind:
 
 def with_mtp_layers(graph: ModelGraph, *configs: dict[str, Any]) -> ModelGraph:
     """Each is a layer like the last, after a projection of two hidden states, and runs the head again."""
-    scopes = [scope for config in configs for scope in (config.get("text_config"), config) if isinstance(scope, dict)]
+    scopes = [
+        scope
+        for config in configs
+        for scope in (config.get("text_config"), config)
+        if isinstance(scope, dict)
+    ]
     counts = [scope[name] for scope in scopes for name in rules()["mtp_fields"] if name in scope]
     if not counts or not isinstance(counts[-1], int) or counts[-1] < 1:
         return graph

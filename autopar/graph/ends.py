@@ -34,11 +34,17 @@ def find_ends(model: nn.Module, layer_paths: list[str], trace: Trace) -> Ends:
                 used[event.unit].setdefault(storage, (own or names[storage])[0])
                 is_used_bare |= not own and model.get_parameter(names[storage][0]).shape[:1] == (vocab_size,)
     seen = {value.storage for event in trace.recorder.events for value in event.inputs}
-    idle = {s: own[0] for s, own in names.items() if s not in in_layers and s not in used["embedding"] | used["head"]}
+    idle = {
+        s: own[0]
+        for s, own in names.items()
+        if s not in in_layers and s not in used["embedding"] | used["head"]
+    }
 
     def record(name: str, is_used: bool = True) -> Parameter:
         parameter = model.get_parameter(name)
-        return Parameter(name, tuple(parameter.shape), role_of(model, name), parameter.requires_grad and is_used)
+        return Parameter(
+            name, tuple(parameter.shape), role_of(model, name), parameter.requires_grad and is_used
+        )
 
     embedding = [record(name) for name in used["embedding"].values()]
     embedding += [record(name, is_used=storage in seen) for storage, name in idle.items()]
@@ -47,7 +53,12 @@ def find_ends(model: nn.Module, layer_paths: list[str], trace: Trace) -> Ends:
     outputs = [p for p in head if len(p.shape) == 2 and vocab_size in p.shape]
     head = [replace(p, role="head") if outputs and p is outputs[-1] else p for p in head]
     refusals = {}
-    if tables and outputs and not is_used_bare and _can_split_vocabulary(model, tables[0], outputs[-1], names):
+    if (
+        tables
+        and outputs
+        and not is_used_bare
+        and _can_split_vocabulary(model, tables[0], outputs[-1], names)
+    ):
         split = Split.plain(0, vocab_size, vocab_size)
         owners = {p.name.rpartition(".")[0] for p in (tables[0], outputs[-1])}
         embedding, head = (
@@ -62,11 +73,15 @@ def find_ends(model: nn.Module, layer_paths: list[str], trace: Trace) -> Ends:
     return Ends(tuple(embedding), tuple(head), min(positions, default=None), refusals)
 
 
-def _can_split_vocabulary(model: nn.Module, table: Parameter, output: Parameter, names: dict[int, list[str]]) -> bool:
+def _can_split_vocabulary(
+    model: nn.Module, table: Parameter, output: Parameter, names: dict[int, list[str]]
+) -> bool:
     lookup, head = (model.get_submodule(p.name.rpartition(".")[0]) for p in (table, output))
     # A subclass may scale its rows, which commutes with summing over ranks; more than that may not.
     is_plain_lookup = type(lookup).forward is nn.Embedding.forward or "Scaled" in type(lookup).__name__
-    aliases = {name for module in (lookup, head) for p in module.parameters() for name in names[storage_id(p)]}
+    aliases = {
+        name for module in (lookup, head) for p in module.parameters() for name in names[storage_id(p)]
+    }
     has_no_third_name = len({name.rpartition(".")[0] for name in aliases}) == 2
     return is_plain_lookup and is_linear(head) and output_dim(head) == 0 and has_no_third_name
 

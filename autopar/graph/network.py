@@ -45,7 +45,9 @@ def _add_part(network: nx.DiGraph, name: str, kind: Kind) -> None:
 def summarise(graph: ModelGraph) -> dict[str, Any]:
     """What `autopar inspect` shows."""
     network = to_networkx(graph)
-    parts = [network.nodes[name] for name in nx.topological_sort(network) if network.nodes[name]["type"] == "part"]
+    parts = [
+        network.nodes[name] for name in nx.topological_sort(network) if network.nodes[name]["type"] == "part"
+    ]
     stack = [part["kind"] for part in parts if part["part"] not in ("embedding", "head")]
     parameters = {name: node for name, node in network.nodes(data=True) if node["type"] == "parameter"}
     roles: Counter[str] = Counter()
@@ -66,7 +68,9 @@ def summarise(graph: ModelGraph) -> dict[str, Any]:
         ],
         "order": [{"kind": name, "count": len(list(run))} for name, run in groupby(stack)],
         "roles": dict(roles.most_common()),
-        "tied": [[name, other] for name, other, relation in network.edges(data="relation") if relation == "tied"],
+        "tied": [
+            [name, other] for name, other, relation in network.edges(data="relation") if relation == "tied"
+        ],
         "handlers": {name: node["handler"] for name, node in parameters.items() if "handler" in node},
         "unsupported": graph.refusals,
     }

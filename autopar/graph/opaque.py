@@ -22,7 +22,9 @@ _Allocate = Callable[[], tuple[Tensor, tuple[Tensor, ...]]]
 
 class _Opaque(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, op: str, allocate: _Allocate, details: Any, *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, recorder: Recorder, op: str, allocate: _Allocate, details: Any, *inputs: Tensor
+    ) -> Tensor:
         with recorder.paused():
             output, also_saved = allocate()
         recorder.add(op, inputs, (output, *(t for t in also_saved if t is not output)), **details)
@@ -91,7 +93,9 @@ class _StandIns(TorchFunctionMode):
         details = {"flops": 2.0 * len(rows) * weight.shape[1] * weight.shape[2]}
         return _Opaque.apply(self.recorder, "experts", allocate, details, rows, weight)
 
-    def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> Any:
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
+    ) -> Any:
         chunk = kwargs.get("chunk_size", 64)
         core = Core(value.shape[2], key.shape[2], key.shape[3], value.shape[3], chunk=chunk)
         inputs = (query, key, value, g, beta)
@@ -100,7 +104,9 @@ class _StandIns(TorchFunctionMode):
         )
         return output, None
 
-    def mamba2(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, chunk_size: int, **kwargs: Any) -> Any:
+    def mamba2(
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, chunk_size: int, **kwargs: Any
+    ) -> Any:
         core = Core(x.shape[2], b.shape[2], b.shape[3], x.shape[3], chunk=chunk_size)
         inputs = (x, dt, a, b, c, *(item for item in kwargs.values() if isinstance(item, Tensor)))
 

@@ -76,7 +76,9 @@ def profile(unit: Unit, traces: list[Trace]) -> tuple[tuple[Op, ...], tuple[Save
 def _fit(values: list[float], traces: list[Trace], is_quadratic: bool) -> Curve:
     short, long = traces[0].seq_len, traces[2].seq_len
     per_sequence = values[1] - values[0], values[3] - values[2]
-    fixed = [value - TRACED_BATCHES[0] * slope for value, slope in zip(values[::2], per_sequence, strict=True)]
+    fixed = [
+        value - TRACED_BATCHES[0] * slope for value, slope in zip(values[::2], per_sequence, strict=True)
+    ]
     per_pair = (per_sequence[1] / long - per_sequence[0] / short) / (long - short) if is_quadratic else 0.0
     per_position = max((fixed[1] - fixed[0]) / (long - short), 0.0)
     terms = (fixed[1] - per_position * long, per_position, per_sequence[1] / long - per_pair * long, per_pair)
@@ -114,7 +116,9 @@ class _Walk:
     def _op_of(self, event: Event) -> Op:
         scope = relative(event.scope, self.unit.prefix)
         block = next((block for block in self.unit.blocks if is_within(scope, block.path)), None)
-        weight = next((self.weights[v.storage] for v in event.inputs[::-1] if v.storage in self.weights), None)
+        weight = next(
+            (self.weights[v.storage] for v in event.inputs[::-1] if v.storage in self.weights), None
+        )
         if weight and all(value.storage in self.weights for value in event.inputs):
             self.weights.update({value.storage: weight for value in event.outputs})  # a cast of it
         kind, product = "elementwise", None
@@ -182,7 +186,10 @@ class _Walk:
         if block.kind == "attention":
             return "rotary", block.path
         name = join(block.path, block.experts_path) if place.routed else block.path
-        return "routing" if block.kind == "moe" and place.zone == WHOLE and block.splits else "activation", name
+        return (
+            "routing" if block.kind == "moe" and place.zone == WHOLE and block.splits else "activation",
+            name,
+        )
 
     def _is_quadratic(self, event: Event) -> bool:
         return any(self.trace.token_dims(value.shape) > 1 for value in event.inputs + event.outputs)
@@ -227,7 +234,8 @@ class _Walk:
                 if event.is_kernel and value.storage not in read_within:
                     crossing[self.ops[event]][value.storage] = value.bytes
         self.entering = {
-            op: [storage for storage in sizes if self.makers.get(storage) != op] for op, sizes in crossing.items()
+            op: [storage for storage in sizes if self.makers.get(storage) != op]
+            for op, sizes in crossing.items()
         }
         for op, sizes in crossing.items():
             if op.kind == "elementwise":

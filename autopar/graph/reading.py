@@ -58,7 +58,9 @@ def _quietly(uses_transformers: bool) -> Iterator[None]:
 
 def _shapes(model: nn.Module) -> list[tuple[int, int]]:
     widths = {size for parameter in model.parameters() for size in parameter.shape}
-    widths |= {value for m in model.modules() for value in vars(m).values() if type(value) is int and value > 200}
+    widths |= {
+        value for m in model.modules() for value in vars(m).values() if type(value) is int and value > 200
+    }
     lengths = [prime for prime in _TRACE_LENGTHS if all(width % prime for width in widths if width)]
     return [(batch, length) for length in (*lengths, *_TRACE_LENGTHS)[:2] for batch in TRACED_BATCHES]
 
@@ -200,7 +202,9 @@ def _towers(tracer: Tracer, trace: Trace, kinds: list[Kind], dtype: torch.dtype)
     return tuple(towers)
 
 
-def _missing_parts(model: nn.Module, kinds: list[Kind], has_encoder: bool, found: dict[str, str]) -> dict[str, str]:
+def _missing_parts(
+    model: nn.Module, kinds: list[Kind], has_encoder: bool, found: dict[str, str]
+) -> dict[str, str]:
     blocks = [block for kind in kinds for block in kind.blocks]
     attentions = [op.core for kind in kinds for op in kind.ops if op.core and op.kind == "attention"]
     moes = [block for block in blocks if block.kind == "moe"]

@@ -59,7 +59,9 @@ class Event:
         written = sum(value.bytes for value in self.outputs)
         if not self.is_kernel:
             return 0
-        return 2 * written if self.op in _READS_WHAT_IT_WRITES else written + sum(v.bytes for v in self.inputs)
+        return (
+            2 * written if self.op in _READS_WHAT_IT_WRITES else written + sum(v.bytes for v in self.inputs)
+        )
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,9 @@ def _across(name: str, named: dict[str, Any], inputs: list[Tensor], outputs: lis
     if name == "index" and any(index is not None for index in named["indices"]):
         return tuple(shape[dim] for dim, index in enumerate(named["indices"]) if index is not None)
     if name == "repeat":
-        return tuple(size for size, times in zip(shape[::-1], named["repeats"][::-1], strict=False) if times > 1)
+        return tuple(
+            size for size, times in zip(shape[::-1], named["repeats"][::-1], strict=False) if times > 1
+        )
     default = {"topk": -1, "sort": -1, "cat": 0, "split": 0, "split_with_sizes": 0, "slice": 0, "unbind": 0}
     dims = named.get("dim", named.get("dims", default.get(name)))
     if name in _NOT_ACROSS_ITS_DIM or not shape or (name == "slice" and outputs[0].shape == shape):

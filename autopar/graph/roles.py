@@ -17,7 +17,9 @@ from autopar.models.rules import rules
 
 
 def find_blocks(layer: nn.Module, layer_path: str, events: list[Event]) -> list[Block]:
-    cores = {relative(e.scope, layer_path): e.core for e in events if e.core and e.op in ("attention", "sdpa")}
+    cores = {
+        relative(e.scope, layer_path): e.core for e in events if e.core and e.op in ("attention", "sdpa")
+    }
     blocks = []
     for name, child in layer.named_children():
         found = _blocks_in(child, name, cores)
@@ -39,7 +41,9 @@ def _blocks_in(module: nn.Module, path: str, cores: dict[str, Core]) -> list[Blo
     inner = [b for name, child in module.named_children() for b in _blocks_in(child, join(path, name), cores)]
     if not inner and "Attention" in type(module).__name__:
         counts = (read_attr(module, name) for name in rules()["attention"]["head_attrs"])
-        return [Block(path, "attention", heads=next((count for count in counts if isinstance(count, int)), 0))]
+        return [
+            Block(path, "attention", heads=next((count for count in counts if isinstance(count, int)), 0))
+        ]
     return inner
 
 
@@ -53,7 +57,7 @@ def _handed_over(mixer: nn.Module, block: Block, handler: str) -> Block:
         if name not in shapes or split.dim >= len(shapes[name]) or shapes[name][split.dim] != size:
             raise InputError(
                 f"handler {handler!r} declares {size} rows in dim {split.dim} of {name}, but {block.path} "
-                f"has {({key: tuple(shape) for key, shape in shapes.items()})}"
+                f"has { ({key: tuple(shape) for key, shape in shapes.items()}) }"
             )
     return replace(
         block,
@@ -109,7 +113,9 @@ def _attention(module: nn.Module, path: str, core: Core) -> Block:
     if len(outputs) != 1:
         return whole
     figures = {"head_attrs": heads, "kv_head_attrs": kv_heads, "width_attrs": heads * core.value_width}
-    attrs = [attr for key, figure in figures.items() for attr in names[key] if read_attr(module, attr) == figure]
+    attrs = [
+        attr for key, figure in figures.items() for attr in names[key] if read_attr(module, attr) == figure
+    ]
     return replace(whole, splits=splits, output=outputs[0], divide_attrs=tuple(attrs))
 
 
@@ -136,7 +142,9 @@ def _holds_experts(name: str, module: nn.Module) -> bool:
 
 def _moe(module: nn.Module, path: str) -> Block:
     names = rules()["moe"]
-    name, experts = next((name, child) for name, child in module.named_children() if _holds_experts(name, child))
+    name, experts = next(
+        (name, child) for name, child in module.named_children() if _holds_experts(name, child)
+    )
     stacked: Any = experts
     count = len(experts) if isinstance(experts, nn.ModuleList) else next(experts.parameters()).shape[0]
     top_k = next((k for part in module.modules() if isinstance(k := getattr(part, "top_k", None), int)), 0)
@@ -152,7 +160,10 @@ def _moe(module: nn.Module, path: str) -> Block:
         up, segments = "gate_up_proj", (Segment(width, width),) * 2
     else:
         up, segments = "gate_up_proj", (Segment(2 * width, width),) * 1
-    splits = {f"{name}.{up}": Split(outer_dim, segments), f"{name}.down_proj": Split.plain(inner_dim, width, width)}
+    splits = {
+        f"{name}.{up}": Split(outer_dim, segments),
+        f"{name}.down_proj": Split.plain(inner_dim, width, width),
+    }
     if stacked.has_bias:
         splits[f"{name}.{up}_bias"] = Split(1, segments)
     for other, child in module.named_children():

@@ -79,7 +79,9 @@ def token_mixers(trace: Trace) -> list[Event]:
         dims_in = max((trace.token_dims(value.shape) for value in event.inputs), default=0)
         dims_out = [trace.token_dims(value.shape) for value in event.outputs]
         reshapes_tokens = any(dims != dims_in for dims in dims_out) and (dims_in or event.op not in _FILLS)
-        mixes = bool(trace.token_dims(event.across) or reshapes_tokens or event.core) and event.op != "attention"
+        mixes = (
+            bool(trace.token_dims(event.across) or reshapes_tokens or event.core) and event.op != "attention"
+        )
         mixes = mixes or any(value.storage in positional for value in event.inputs)
         if mixes and any(value.requires_grad for value in event.inputs):
             found.append(event)
@@ -146,7 +148,10 @@ def chain_refusal(trace: Trace, parameters: dict[int, list[str]]) -> str | None:
         if before.outputs[0].storage != after.inputs[0].storage:
             return f"its forward changes the hidden state between {before.path} and {after.path}"
     for call in calls:
-        if call.inputs[0].shape != call.outputs[0].shape or call.inputs[0].shape[:-1] != (trace.batch, trace.seq_len):
+        if call.inputs[0].shape != call.outputs[0].shape or call.inputs[0].shape[:-1] != (
+            trace.batch,
+            trace.seq_len,
+        ):
             return f"{call.path} does not map [batch, sequence, width] to the same"
     entering = {call.path: call.inputs[0].storage for call in calls} | {"head": calls[-1].outputs[0].storage}
     made_in: dict[int, str] = {}

@@ -115,7 +115,9 @@ class Tracer:
             _reassign_to_embedding(trace)
             if not anatomy.hidden_input(args, kwargs).requires_grad:  # nothing before it trains
                 with recorder.paused():
-                    args, kwargs = anatomy.map_hidden_input(lambda x: x.detach().requires_grad_(), args, kwargs)
+                    args, kwargs = anatomy.map_hidden_input(
+                        lambda x: x.detach().requires_grad_(), args, kwargs
+                    )
             call = _call(recorder, path, args, kwargs)
             trace.layer_calls.append(call)
             signature = _signature(self.layers[path], args, kwargs)
@@ -125,7 +127,9 @@ class Tracer:
                 output = outputs[path] = forward(*args, **kwargs)
             else:
                 with recorder.paused():
-                    output = anatomy.with_first_tensor(outputs[twin], anatomy.hidden_input(args, kwargs).clone())
+                    output = anatomy.with_first_tensor(
+                        outputs[twin], anatomy.hidden_input(args, kwargs).clone()
+                    )
             recorder.unit = "head"
             call.outputs = recorder.values(output)
             return output
@@ -179,14 +183,19 @@ def structure_of(layer: nn.Module) -> tuple[Any, ...]:
         (type(module), name, value)
         for module in layer.modules()
         for name, value in vars(module).items()
-        if isinstance(value, int | str) and not any(word in name for word in ("idx", "index", "_id", "number"))
+        if isinstance(value, int | str)
+        and not any(word in name for word in ("idx", "index", "_id", "number"))
     )
     return parameters, settings
 
 
 def _signature(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
     leaves = tree_leaves((args, kwargs))
-    shapes = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves if isinstance(leaf, Tensor | Pattern))
+    shapes = tuple(
+        leaf.shape if isinstance(leaf, Tensor) else leaf
+        for leaf in leaves
+        if isinstance(leaf, Tensor | Pattern)
+    )
     return structure_of(layer), shapes
 
 

@@ -42,7 +42,9 @@ class Attention:
 Attend = Callable[[Tensor, Tensor, Tensor, Attention], Tensor]
 
 
-def describe_mask(*, local_size: int | None = None, use_vmap: bool = False, config: Any, **kwargs: Any) -> Pattern:
+def describe_mask(
+    *, local_size: int | None = None, use_vmap: bool = False, config: Any, **kwargs: Any
+) -> Pattern:
     is_causal = "allow_is_bidirectional_skip" not in kwargs
     if use_vmap or (local_size and not is_causal):
         raise UnsupportedAttentionError("its mask has a rule of its own")
@@ -70,7 +72,9 @@ def attention_forward(
     extra = {name for name, item in kwargs.items() if isinstance(item, Tensor)} - _HARMLESS_TENSOR_KEYWORDS
     if extra or not isinstance(pattern, Pattern):
         raise UnsupportedAttentionError(f"it passes its own {', '.join(sorted(extra)) or 'mask'}")
-    call = Attention(pattern, query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux)
+    call = Attention(
+        pattern, query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux
+    )
     output = getattr(module, "_autopar_attend", attend)(query, key, value, call)
     return output.transpose(1, 2).contiguous(), None
 
@@ -146,7 +150,9 @@ def _visible(call: Attention, start: int, stop: int, first_key: int, device: tor
     return (distance >= 0) & (distance <= look_back[:, None, :, None])
 
 
-def _attend_unfused(query: Tensor, key: Tensor, value: Tensor, call: Attention, visible: Tensor | None) -> Tensor:
+def _attend_unfused(
+    query: Tensor, key: Tensor, value: Tensor, call: Attention, visible: Tensor | None
+) -> Tensor:
     scores = query @ _repeat_heads(key, query).transpose(2, 3) * call.scale
     if call.softcap:
         scores = torch.tanh(scores / call.softcap) * call.softcap

@@ -82,7 +82,9 @@ def _unknown_type(model_type: str, tree: dict[str, Any]) -> str:
         return f"model_type {model_type!r} is unknown to Transformers; {suggest(model_type, CONFIG_MAPPING.keys())}"
     architecture = str((tree.get("architectures") or [""])[0])
     twins = [name for name, cls in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if cls == architecture]
-    as_twin = f"set model.config_overrides.model_type={twins[0]}, whose architecture it names, or " if twins else ""
+    as_twin = (
+        f"set model.config_overrides.model_type={twins[0]}, whose architecture it names, or " if twins else ""
+    )
     return (
         f"model_type {model_type!r} needs remote code, which autopar never runs: "
         f"{as_twin}register a ModelSpec that builds it and set model.name"
@@ -159,9 +161,13 @@ def _build_spec(spec: ModelSpec, job: Job) -> nn.Module:
 def _freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        names = [name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        names = [
+            name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        ]
         if not names:
-            raise InputError(f"training.freeze {pattern!r} matches no parameter; {suggest(pattern, parameters, 6)}")
+            raise InputError(
+                f"training.freeze {pattern!r} matches no parameter; {suggest(pattern, parameters, 6)}"
+            )
         for name in names:
             parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):

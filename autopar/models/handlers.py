@@ -18,7 +18,9 @@ class _Entry:
     declare: Declaration | None
 
 
-def _by_heads(mixer: Any, units: int, segments: dict[str, list[int]], attrs: tuple[str, ...]) -> MixerSharding:
+def _by_heads(
+    mixer: Any, units: int, segments: dict[str, list[int]], attrs: tuple[str, ...]
+) -> MixerSharding:
     splits = {
         name: Split(0, tuple(Segment(size, units) for size in segments[owner]))
         for name, _ in mixer.named_parameters()
@@ -49,13 +51,18 @@ def _mamba2(mixer: Any) -> MixerSharding:
         "conv1d": [inner, state, state],
         "norm": [inner],
     } | {name: [heads] for name in ("A_log", "D", "dt_bias")}
-    return _by_heads(mixer, mixer.n_groups, segments, ("num_heads", "intermediate_size", "n_groups", "conv_dim"))
+    return _by_heads(
+        mixer, mixer.n_groups, segments, ("num_heads", "intermediate_size", "n_groups", "conv_dim")
+    )
 
 
 def _declare_recurrent(mixer: Any) -> MixerSharding | None:
     owners = {name.partition(".")[0] for name, _ in mixer.named_parameters()}
     common = {"A_log", "dt_bias", "conv1d", "norm", "out_proj"}
-    if owners - common in ({"in_proj_qkvz", "in_proj_ba"}, {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"}):
+    if owners - common in (
+        {"in_proj_qkvz", "in_proj_ba"},
+        {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"},
+    ):
         return _gated_delta(mixer)
     # A norm over the whole width, as plain Mamba-2 has, would need every rank's heads.
     if owners == common | {"in_proj", "D"} and mixer.n_groups > 1:
