@@ -22,8 +22,9 @@ def with_op_counts(graph: ModelGraph, counts: tuple[OpCount, ...]) -> ModelGraph
         if not targets:
             names = {op.name for kind in kinds for op in kind.ops if op.name}
             raise InputError(
-                f"model.op_counts[{index}] (match {count.match!r}, layer_kind {count.layer_kind!r}) matches no "
-                f"module; {suggest(count.match, names)}. The kinds are {', '.join(kind.name for kind in kinds)}."
+                f"model.op_counts[{index}] (match {count.match!r}, layer_kind {count.layer_kind!r}) "
+                f"matches no module; {suggest(count.match, names)}\n"
+                f"  The kinds are {', '.join(kind.name for kind in kinds)}."
             )
         for place in targets:
             kinds[place] = _declare(kinds[place], count)

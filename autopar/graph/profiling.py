@@ -1,6 +1,6 @@
 """From the events of a few traces to an op profile that holds at every shape."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,8 +41,14 @@ class _Place:
 
 @dataclass
 class _Tally:
-    figures: dict[Any, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    figures: dict[Any, dict[str, float]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(float))
+    )
     quadratic: set[Any] = field(default_factory=set)
+
+    def add(self, key: Any, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self.figures[key][name] += amount
 
 
 @dataclass(frozen=True)
@@ -199,15 +205,14 @@ class _Walk:
         if op.product:
             # Its products follow from its shape; what is left is the bias's gradient.
             backward = [step for step in backward if not step.flops]
-            self.result.figures[op].update(flops=event.flops, kernels=1, output_bytes=event.outputs[0].bytes)
+            self.result.add(op, flops=event.flops, kernels=1, output_bytes=event.outputs[0].bytes)
             op = Op(op.name, "elementwise", op.block, op.zone, "bias", op.routed)
         elif event.is_kernel:
             output_bytes = event.outputs[0].bytes if op.core else 0
-            self.result.figures[op].update(
-                flops=event.flops, bytes=event.bytes, kernels=1, output_bytes=output_bytes
-            )
+            self.result.add(op, flops=event.flops, bytes=event.bytes, kernels=1, output_bytes=output_bytes)
         if backward:
-            self.result.figures[op].update(
+            self.result.add(
+                op,
                 backward_flops=sum(step.flops for step in backward),
                 backward_bytes=sum(step.bytes for step in backward),
                 backward_kernels=len(backward),

@@ -96,8 +96,8 @@ def _trace(model: Any, job: Job) -> tuple[Tracer, str, list[Trace]]:
                 failure = error
     assert failure is not None
     raise InputError(
-        f"cannot trace {type(model).__name__} on token ids on the meta device ({one_line(failure)}). Correct its "
-        "config with model.config_overrides, or declare the module that fails in model.op_counts."
+        f"cannot trace {type(model).__name__} on token ids on the meta device ({one_line(failure)}). "
+        "Correct its config with model.config_overrides, or declare the module that fails in model.op_counts."
     ) from failure
 
 

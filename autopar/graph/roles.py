@@ -154,12 +154,13 @@ def _moe(module: nn.Module, path: str) -> Block:
     whole = replace(whole, experts_path=name)
     inner_dim, outer_dim = (1, 2) if stacked.is_transposed else (2, 1)
     width = stacked.down_proj.shape[inner_dim]
+    segments: tuple[Segment, ...]
     if not stacked.has_gate:
-        up, segments = "up_proj", (Segment(width, width),) * 1
+        up, segments = "up_proj", (Segment(width, width),)
     elif stacked.is_concatenated:
         up, segments = "gate_up_proj", (Segment(width, width),) * 2
     else:
-        up, segments = "gate_up_proj", (Segment(2 * width, width),) * 1
+        up, segments = "gate_up_proj", (Segment(2 * width, width),)
     splits = {
         f"{name}.{up}": Split(outer_dim, segments),
         f"{name}.down_proj": Split.plain(inner_dim, width, width),

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import pairwise
 
 from torch import nn
 
@@ -144,7 +145,7 @@ def chain_refusal(trace: Trace, parameters: dict[int, list[str]]) -> str | None:
     calls = trace.layer_calls
     if len(calls) != len(trace.traced_as):
         return "it runs a layer more than once"
-    for before, after in zip(calls, calls[1:], strict=False):
+    for before, after in pairwise(calls):
         if before.outputs[0].storage != after.inputs[0].storage:
             return f"its forward changes the hidden state between {before.path} and {after.path}"
     for call in calls:

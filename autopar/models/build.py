@@ -79,7 +79,8 @@ def _unknown_type(model_type: str, tree: dict[str, Any]) -> str:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     if "auto_map" not in tree:
-        return f"model_type {model_type!r} is unknown to Transformers; {suggest(model_type, CONFIG_MAPPING.keys())}"
+        way_out = suggest(model_type, CONFIG_MAPPING.keys())
+        return f"model_type {model_type!r} is unknown to Transformers; {way_out}"
     architecture = str((tree.get("architectures") or [""])[0])
     twins = [name for name, cls in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if cls == architecture]
     as_twin = (

@@ -71,7 +71,8 @@ def get_spec(name: str) -> ModelSpec:
             register_spec(name, loaded)
     if name not in _specs:
         raise InputError(
-            f"model.name {name!r} is not a registered ModelSpec ({suggest(name, [*_specs, *installed.names])}). "
+            f"model.name {name!r} is not a registered ModelSpec "
+            f"({suggest(name, [*_specs, *installed.names])}). "
             "Set model.module to the module or .py file that registers it."
         )
     return _specs[name]
