@@ -17,7 +17,7 @@ def with_op_counts(graph: ModelGraph, counts: tuple[OpCount, ...]) -> ModelGraph
             place
             for place, kind in enumerate(kinds)
             if fnmatchcase(kind.name, count.layer_kind)
-            and any(_is_in(op.name, count.match) for op in kind.ops)
+            and any(is_matched(op.name, count.match) for op in kind.ops)
         ]
         if not targets:
             names = {op.name for kind in kinds for op in kind.ops if op.name}
@@ -31,7 +31,7 @@ def with_op_counts(graph: ModelGraph, counts: tuple[OpCount, ...]) -> ModelGraph
     return replace(graph, kinds=tuple(kinds))
 
 
-def _is_in(name: str, pattern: str) -> bool:
+def is_matched(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
@@ -40,7 +40,7 @@ def _per_token(figure: float) -> Curve:
 
 
 def _declare(kind: Kind, count: OpCount) -> Kind:
-    inside = [op for op in kind.ops if _is_in(op.name, count.match)]
+    inside = [op for op in kind.ops if is_matched(op.name, count.match)]
     main = max(inside, key=lambda op: (op.core is not None, op.flops[2]))
     ops, saved = kind.ops, kind.saved
     if count.flops_per_token is not None or count.bytes_per_token is not None:
@@ -70,7 +70,7 @@ def _declare(kind: Kind, count: OpCount) -> Kind:
         ops = (*(op for op in ops if op not in inside), declared)
     if count.saved_bytes_per_token is not None:
         size = _per_token(count.saved_bytes_per_token)
-        others = (item for item in saved if not _is_in(item.name, count.match))
+        others = (item for item in saved if not is_matched(item.name, count.match))
         saved = (*others, Saved(count.match, main.block, main.zone, bytes=size, fused_bytes=size))
     return replace(kind, ops=ops, saved=saved)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from autopar.graph.declared import is_matched
 from autopar.graph.recorder import Event
 from autopar.graph.records import (
     INPUT,
@@ -60,6 +61,7 @@ class Unit:
     prefix: str  # the path of `root`
     parameters: tuple[Parameter, ...]
     blocks: tuple[Block, ...] = ()
+    declared: tuple[str, ...] = ()  # modules whose ops keep their own names, for op counts to find
 
 
 def profile(unit: Unit, traces: list[Trace]) -> tuple[tuple[Op, ...], tuple[Saved, ...]]:
@@ -136,6 +138,8 @@ class _Walk:
         fusion, name = "", weight.name.removesuffix(".weight") if product and weight else scope
         if kind == "elementwise":
             fusion, name = self._fusion_of(event, block, place, scope)
+            if any(is_matched(scope, glob) and not is_matched(name, glob) for glob in self.unit.declared):
+                name = scope
         op = Op(name, kind, place.block, place.zone, fusion, place.routed, product=product, core=event.core)
         if product and product.splits_inner and block:
             is_exit = scope == join(block.path, block.output)

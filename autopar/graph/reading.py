@@ -34,8 +34,16 @@ def read_graph(job: Job, config: Any = None) -> ModelGraph:
         model.to("meta")
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
-        tracer, implementation, traces = _trace(model, job)
-        return _assemble(tracer, implementation, traces, dtype)
+        tracer, implementation, traces = _trace(model, job, dtype)
+        try:
+            return _assemble(tracer, implementation, traces, dtype)
+        except AutoparError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"cannot make out the layers of {type(model).__name__} ({one_line(error)}); each must take "
+                "the hidden state first and return it first. A ModelSpec can wrap them so."
+            ) from error
 
 
 @contextmanager
@@ -65,7 +73,7 @@ def _shapes(model: nn.Module) -> list[tuple[int, int]]:
     return [(batch, length) for length in (*lengths, *_TRACE_LENGTHS)[:2] for batch in TRACED_BATCHES]
 
 
-def _trace(model: Any, job: Job) -> tuple[Tracer, str, list[Trace]]:
+def _trace(model: Any, job: Job, dtype: torch.dtype) -> tuple[Tracer, str, list[Trace]]:
     """With autopar's attention where the family takes it, else with the family's own."""
     implementations = ["own"]
     if is_transformers(model):
@@ -79,7 +87,9 @@ def _trace(model: Any, job: Job) -> tuple[Tracer, str, list[Trace]]:
     )
     shapes = _shapes(model)
     failure: Exception | None = None
-    for skips_repeats in (True, False):
+    for skips_repeats, casts_buffers in ((True, False), (False, False), (True, True)):
+        if casts_buffers:  # some families multiply by a buffer, and so need it in the weights' type
+            model.to(dtype)
         for implementation in implementations:
             is_ours = implementation == attention.IMPLEMENTATION
             tracer = replace(base, masks_itself=not is_ours, skips_repeats=skips_repeats)
@@ -87,7 +97,8 @@ def _trace(model: Any, job: Job) -> tuple[Tracer, str, list[Trace]]:
                 use_kernels(model, implementation)
             try:
                 first = tracer.run(*shapes[0])
-                if is_ours and _attends_by_itself(first):
+                # A family that attends by itself may have ignored our mask, and so would see the future.
+                if is_ours and not any(event.op == "attention" for event in first.recorder.events):
                     continue
                 return tracer, implementation, [first] + [tracer.run(*shape) for shape in shapes[1:]]
             except AutoparError:
@@ -99,13 +110,6 @@ def _trace(model: Any, job: Job) -> tuple[Tracer, str, list[Trace]]:
         f"cannot trace {type(model).__name__} on token ids on the meta device ({one_line(failure)}). "
         "Correct its config with model.config_overrides, or declare the module that fails in model.op_counts."
     ) from failure
-
-
-def _attends_by_itself(trace: Trace) -> bool:
-    """Such a family may have ignored the description of a mask, and so would see the future."""
-    events = trace.recorder.events
-    has_scores = any(e.op == "sdpa" or (e.op == "_softmax" and trace.token_dims(e.across)) for e in events)
-    return has_scores and not any(event.op == "attention" for event in events)
 
 
 def _assemble(tracer: Tracer, implementation: str, traces: list[Trace], dtype: torch.dtype) -> ModelGraph:
@@ -125,9 +129,11 @@ def _assemble(tracer: Tracer, implementation: str, traces: list[Trace], dtype: t
         for name, parameters in (("embedding", ends.embedding), ("head", ends.head))
     )
     blocks = {path: list(kind.blocks) for path, kind in kind_of.items()}
-    refusals = ends.refusals | structure.token_refusals(trace, blocks)
+    refusals = ends.refusals | structure.token_refusals(trace, traces[2], blocks)
     if reason := structure.chain_refusal(trace, parameter_storages(model)):
         refusals |= dict.fromkeys(("pp", "sequence_parallel"), reason)
+    if any(tracer.ties.values()):
+        refusals |= dict.fromkeys(("tp", "ep"), "its layers share weights")
     refusals |= _missing_parts(model, list(kind_of.values()), has_encoder, refusals)
     return ModelGraph(
         model_type=getattr(config, "model_type", type(model).__name__),
@@ -151,8 +157,11 @@ def _kind(tracer: Tracer, path: str, part: str, traces: list[Trace]) -> Kind:
     events = [event for event in traces[0].recorder.events if event.unit == path] if traces else []
     blocks = find_blocks(layer, path, events) if part != "tower" else []
     blocks = [structure.confirmed(block, path, tracer, traces[0]) for block in blocks]
-    parameters = layer_parameters(layer, blocks)
-    ops, saved = profile(Unit(path, layer, path, parameters, tuple(blocks)), traces) if traces else ((), ())
+    parameters = tuple(
+        replace(p, tied_to=tracer.ties[path].get(p.name)) for p in layer_parameters(layer, blocks)
+    )
+    unit = Unit(path, layer, path, parameters, tuple(blocks), tracer.unseen)
+    ops, saved = profile(unit, traces) if traces else ((), ())
     return Kind("", part, parameters, tuple(blocks), ops, saved)
 
 
@@ -190,7 +199,7 @@ def _towers(tracer: Tracer, trace: Trace, kinds: list[Kind], dtype: torch.dtype)
     for path, layer in tracer.layers.items():
         if path in trace.traced_as:
             continue
-        signature = structure_of(layer)
+        signature = structure_of(layer), tuple(tracer.ties[path].items())
         if signature not in kind_of:
             traces = []
             with suppress(Exception):  # then its parameters alone are priced
@@ -220,5 +229,5 @@ def _missing_parts(
     if has_encoder:
         refusals |= dict.fromkeys(("train", "cp"), "it is an encoder-decoder model")
     elif is_transformers(model) and attentions and not any(core.causal for core in attentions):
-        refusals["cp"] = "its attention is not causal"
+        refusals |= dict.fromkeys(("train", "cp"), "its attention is not causal, so it sees the next token")
     return {axis: reason for axis, reason in refusals.items() if axis not in found or axis == "train"}

@@ -16,6 +16,7 @@ from autopar.torch_private import storage_id, tree_leaves, tree_map
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "lift_fresh"}
 _READS_WHAT_IT_WRITES = {"embedding", "index", "index_select", "gather"}
 _NOT_ACROSS_ITS_DIM = {"unsqueeze", "squeeze", "stack", "transpose", "permute", "sym_size"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "pow"}
 _ACROSS_EVERYTHING = {"sum", "mean", "max", "min", "amax", "amin", "var", "std", "linalg_vector_norm"}
 
 
@@ -51,6 +52,7 @@ class Event:
     across: tuple[int, ...] = ()  # sizes of the dims along which the op mixes or picks elements
     is_kernel: bool = True
     flops: float = 0.0
+    scalars: tuple[float, ...] = ()  # the plain numbers that arithmetic takes
     core: Core | None = None
     backward: list["Event"] = field(default_factory=list)
 
@@ -139,6 +141,7 @@ class Recorder(torch_private.TorchDispatchMode):
                 across=_across(name, named, tensors, outputs),
                 is_kernel=name not in _NO_KERNEL and (not is_view or torch_private.mutates_input(func)),
                 flops=_flops(name, named, tensors, outputs),
+                scalars=tuple(arg for arg in args if name in _ARITHMETIC and isinstance(arg, int | float)),
             )
         return result
 
@@ -165,6 +168,9 @@ def _across(name: str, named: dict[str, Any], inputs: list[Tensor], outputs: lis
         return (inputs[-1].shape[-2],)
     if name == "index" and any(index is not None for index in named["indices"]):
         return tuple(shape[dim] for dim, index in enumerate(named["indices"]) if index is not None)
+    if name == "constant_pad_nd":
+        ends = zip(shape[::-1], named["pad"][::2], named["pad"][1::2], strict=False)
+        return tuple(size for size, before, after in ends if before or after)
     if name == "repeat":
         return tuple(
             size for size, times in zip(shape[::-1], named["repeats"][::-1], strict=False) if times > 1

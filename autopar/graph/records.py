@@ -27,7 +27,7 @@ class Parameter:
     trainable: bool = True
     block: str | None = None
     split: Split | None = None
-    tied_to: str | None = None  # the embedding's parameter that this is
+    tied_to: str | None = None  # the parameter of the embedding, or of an earlier layer, that this is
 
     @property
     def size(self) -> int:

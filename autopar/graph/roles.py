@@ -101,7 +101,9 @@ def _attention(module: nn.Module, path: str, core: Core) -> Block:
             splits |= _column(name, child, Segment(size, heads))
         elif name in names["key_value"] and size in fused[1:]:
             splits |= _column(name, child, Segment(size, kv_heads, shared=True))
-        elif name in names["fused_qkv"] and size == sum(fused):
+        elif name in names["grouped_qkv"] and size == sum(fused) and kv_heads > 1:
+            splits |= _column(name, child, Segment(size, kv_heads))
+        elif name in names["fused_qkv"] + names["grouped_qkv"] and size == sum(fused):
             keys, values = (Segment(width, kv_heads, shared=True) for width in fused[1:])
             splits |= _column(name, child, Segment(fused[0], heads), keys, values)
         else:
@@ -116,7 +118,17 @@ def _attention(module: nn.Module, path: str, core: Core) -> Block:
     attrs = [
         attr for key, figure in figures.items() for attr in names[key] if read_attr(module, attr) == figure
     ]
+    attrs += _output_width_attrs(module, splits, outputs[0])
     return replace(whole, splits=splits, output=outputs[0], divide_attrs=tuple(attrs))
+
+
+def _output_width_attrs(module: nn.Module, splits: dict[str, Split], output: str) -> tuple[str, ...]:
+    """Conv1D shapes its result by an attribute, where a linear layer goes by its weight."""
+    return tuple(
+        f"{name}.nf"
+        for name, child in module.named_children()
+        if f"{name}.weight" in splits and name != output and output_dim(child) == 1
+    )
 
 
 def _mlp(module: nn.Module, path: str) -> Block | None:
@@ -133,7 +145,7 @@ def _mlp(module: nn.Module, path: str) -> Block | None:
         if _widths(linear)[1] != parts * width:
             return None
         splits |= _column(name, linear, *[Segment(width, width)] * parts)
-    return Block(path, "mlp", splits, outputs[0])
+    return Block(path, "mlp", splits, outputs[0], _output_width_attrs(module, splits, outputs[0]))
 
 
 def _holds_experts(name: str, module: nn.Module) -> bool:
@@ -209,6 +221,6 @@ def role_of(root: nn.Module, name: str, block: Block | None = None, split: Split
         return "replicated" if is_linear(owner) else "special"
     if child == block.output:
         return "row_wise"
-    if len(split.segments) > 1 or child == "query_key_value":
+    if len(split.segments) > 1 or child in rules()["attention"]["grouped_qkv"]:
         return "fused_qkv" if block.kind == "attention" else "fused_gate_up"
     return "column_wise"

@@ -8,6 +8,7 @@ from torch import nn
 
 from autopar.graph.recorder import Event, Recorder
 from autopar.graph.tracing import Trace, Tracer
+from autopar.graph.trial import shares_add_up
 from autopar.models.blocks import Block, is_within, join, relative
 from autopar.models.localize import divide_attrs, local_part
 
@@ -18,15 +19,20 @@ _PRODUCTS = {"mm", "addmm"}
 
 def confirmed(block: Block, layer_path: str, tracer: Tracer, trace: Trace) -> Block:
     """The block as it is if its forward treats a share of the heads as it treats all; else unsplit."""
-    ranks = next((count for count in range(2, min(block.units, 64) + 1) if block.allows(count)), None)
-    if not block.splits or block.handler or ranks is None:
+    legal = [count for count in range(2, block.units + 1) if block.units % count == 0 and block.allows(count)]
+    if not block.splits or block.handler or not legal:
         return block
+    ranks = legal[0]
     path = join(layer_path, block.path)
     whole = [event for event in trace.recorder.events if is_within(event.scope, path)]
     try:
         local = _run_share(block, path, ranks, tracer, trace)
         is_sound = local.calls[path].outputs[0].shape == trace.calls[path].outputs[0].shape and _acts_alike(
             block, path, whole, local.recorder.events, trace
+        )
+        # The most ranks are tried too: only they may have to share KV heads.
+        is_sound = is_sound and shares_add_up(
+            tracer.model.get_submodule(path), block, trace.calls[path], {ranks, legal[-1]}
         )
     except Exception:
         is_sound = False
@@ -72,10 +78,11 @@ def _acts_alike(block: Block, path: str, whole: list[Event], local: list[Event],
     return not any(value.requires_grad for value in trace.calls[path].inputs[1:])
 
 
-def token_mixers(trace: Trace) -> list[Event]:
+def token_mixers(trace: Trace, longer: Trace) -> list[Event]:
     """The ops, besides attention, that mix tokens or depend on where in the sequence a token is."""
     found = []
     positional: set[int] = set()
+    scalars = {(event.scope, event.op, event.scalars) for event in longer.recorder.events}
     for event in trace.recorder.events:
         dims_in = max((trace.token_dims(value.shape) for value in event.inputs), default=0)
         dims_out = [trace.token_dims(value.shape) for value in event.outputs]
@@ -84,14 +91,18 @@ def token_mixers(trace: Trace) -> list[Event]:
             bool(trace.token_dims(event.across) or reshapes_tokens or event.core) and event.op != "attention"
         )
         mixes = mixes or any(value.storage in positional for value in event.inputs)
-        if mixes and any(value.requires_grad for value in event.inputs):
+        uses_length = bool(event.scalars) and (event.scope, event.op, event.scalars) not in scalars
+        mixes = mixes or uses_length
+        # Rotary tables that scale with the length read it from the last position, which cp would change.
+        reads_last_position = mixes and event.op == "max" and event.inputs[0].element_bytes == 8
+        if reads_last_position or (mixes and any(value.requires_grad for value in event.inputs)):
             found.append(event)
         elif mixes:
             positional.update(value.storage for value in event.outputs if event.is_kernel)
     return found
 
 
-def token_refusals(trace: Trace, blocks: dict[str, list[Block]]) -> dict[str, str]:
+def token_refusals(trace: Trace, longer: Trace, blocks: dict[str, list[Block]]) -> dict[str, str]:
     """Why cp or sequence parallelism cannot split this model's tokens. `blocks` is by traced layer."""
     refusals: dict[str, str] = {}
     by_path = {join(layer, block.path): block for layer, own in blocks.items() for block in own}
@@ -99,7 +110,7 @@ def token_refusals(trace: Trace, blocks: dict[str, list[Block]]) -> dict[str, st
     def block_at(scope: str) -> tuple[str, Block | None]:
         return next(((path, block) for path, block in by_path.items() if is_within(scope, path)), ("", None))
 
-    for event in token_mixers(trace):
+    for event in token_mixers(trace, longer):
         path, block = block_at(event.scope)
         if block and block.experts_path and event.scope == join(path, block.experts_path):
             continue

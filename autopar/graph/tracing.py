@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from autopar.graph.opaque import opaque_ops
 from autopar.graph.recorder import Recorder, Value
 from autopar.models import anatomy
 from autopar.models.attention import Pattern
-from autopar.models.blocks import relative
+from autopar.models.blocks import join, relative
 from autopar.torch_private import storage_id, tree_leaves
 
 
@@ -52,6 +53,19 @@ class Tracer:
     masks_itself: bool = False
     skips_repeats: bool = True
     unseen: tuple[str, ...] = ()  # modules whose op counts the job declares
+
+    @cached_property
+    def ties(self) -> dict[str, dict[str, str | None]]:
+        """For each layer, the parameters that other layers hold too, and the first holder's name for them."""
+        holders: dict[int, list[tuple[str, str]]] = {}
+        for path, layer in self.layers.items():
+            for name, parameter in layer.named_parameters():
+                holders.setdefault(id(parameter), []).append((path, name))
+        ties: dict[str, dict[str, str | None]] = {path: {} for path in self.layers}
+        for first, *others in holders.values():
+            for path, name in others:
+                ties[first[0]][first[1]], ties[path][name] = None, join(*first)
+        return ties
 
     def run(self, batch: int, seq_len: int) -> Trace:
         trace = Trace(batch, seq_len, Recorder())
@@ -120,7 +134,7 @@ class Tracer:
                     )
             call = _call(recorder, path, args, kwargs)
             trace.layer_calls.append(call)
-            signature = _signature(self.layers[path], args, kwargs)
+            signature = _signature(self.layers[path], args, kwargs), tuple(self.ties[path].items())
             twin = trace.traced_as.setdefault(path, first_of_kind.setdefault(signature, path))
             recorder.unit = path
             if twin == path or not self.skips_repeats:
@@ -139,7 +153,9 @@ class Tracer:
                 stack.enter_context(_forward_replaced(layer, partial(run_layer, path, layer.forward)))
                 for name, module in layer.named_modules(prefix=path) if self.unseen else ():
                     if name != path and any(fnmatchcase(relative(name, path), glob) for glob in self.unseen):
-                        stack.enter_context(_forward_replaced(module, partial(_run_unseen, module.forward)))
+                        stack.enter_context(
+                            _forward_replaced(module, partial(_run_unseen, recorder, module.forward))
+                        )
             yield
 
 
@@ -151,11 +167,13 @@ def _reassign_to_embedding(trace: Trace) -> None:
         event.unit = "embedding"
 
 
-def _run_unseen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A kernel without a meta implementation is taken to keep the hidden state's shape."""
-    with suppress(NotImplementedError, RuntimeError):
+def _run_unseen(recorder: Recorder, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A kernel that needs real data is taken to keep the hidden state's shape, and to mix all of it."""
+    with suppress(Exception):
         return forward(*args, **kwargs)
-    return anatomy.hidden_input(args, kwargs).clone()
+    output = anatomy.hidden_input(args, kwargs).clone()
+    recorder.events[-1].op, recorder.events[-1].across = "unseen", tuple(output.shape)
+    return output
 
 
 @contextmanager
@@ -180,10 +198,10 @@ def structure_of(layer: nn.Module) -> tuple[Any, ...]:
     """Equal for layers that are built alike."""
     parameters = tuple((name, p.shape, p.requires_grad) for name, p in layer.named_parameters())
     settings = tuple(
-        (type(module), name, value)
+        (type(module), name, getattr(value, "__code__", value))
         for module in layer.modules()
         for name, value in vars(module).items()
-        if isinstance(value, int | str)
+        if isinstance(value, int | str | FunctionType | BuiltinFunctionType)
         and not any(word in name for word in ("idx", "index", "_id", "number"))
     )
     return parameters, settings

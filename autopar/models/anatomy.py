@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,7 +43,27 @@ def _has_matrix(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+    if isinstance(module, nn.Linear):
+        return type(module).forward is nn.Linear.forward or _acts_as_linear(type(module).forward)
+    return type(module).__name__ == "Conv1D"
+
+
+@cache
+def _acts_as_linear(forward: Callable[..., Any]) -> bool:
+    """Try a subclass's forward on a plain linear layer. One that reads settings of its own fails there."""
+    generator = torch.Generator().manual_seed(0)
+    rows, weight, bias = (
+        100 * torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+        for shape in ((2, 3, 8), (4, 8), (4,))
+    )
+    plain: Any = nn.Linear(8, 4, device="meta")
+    plain.weight = nn.Parameter(weight)
+    try:
+        for plain.bias in (nn.Parameter(bias), None):
+            torch.testing.assert_close(forward(plain, rows), plain(rows))
+    except Exception:
+        return False
+    return True
 
 
 def output_dim(linear: nn.Module) -> int:

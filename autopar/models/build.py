@@ -12,6 +12,7 @@ from autopar.config.choices import MAX_LAYERS
 from autopar.config.job import Job, ModelSection
 from autopar.errors import AutoparError, InputError, one_line, suggest
 from autopar.models import attention, experts
+from autopar.models.localize import read_attr
 from autopar.models.source import source_of
 from autopar.models.spec import ModelSpec, spec_of
 
@@ -83,6 +84,7 @@ def _unknown_type(model_type: str, tree: dict[str, Any]) -> str:
         return f"model_type {model_type!r} is unknown to Transformers; {way_out}"
     architecture = str((tree.get("architectures") or [""])[0])
     twins = [name for name, cls in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if cls == architecture]
+    twins.sort(key=lambda name: not architecture.lower().startswith(name.replace("_", "")))
     as_twin = (
         f"set model.config_overrides.model_type={twins[0]}, whose architecture it names, or " if twins else ""
     )
@@ -122,7 +124,7 @@ def _resize_layer_lists(tree: dict[str, Any], old: Any, new: Any) -> None:
 def _build_transformers(config: Any) -> nn.Module:
     import transformers
 
-    layers = getattr(config.get_text_config(), "num_hidden_layers", None) or 0
+    layers = read_attr(config, "text_config.num_hidden_layers") or read_attr(config, "num_hidden_layers")
     if isinstance(layers, int) and layers > MAX_LAYERS:
         raise InputError(f"the model has {layers:,} layers, over the limit of {MAX_LAYERS:,}")
     factories = [
@@ -130,7 +132,8 @@ def _build_transformers(config: Any) -> nn.Module:
         transformers.AutoModelForImageTextToText,
         transformers.AutoModelForMaskedLM,
     ]
-    if getattr(config, "is_encoder_decoder", False):
+    is_decoder_alone = any(str(name).endswith("ForCausalLM") for name in config.architectures or ())
+    if getattr(config, "is_encoder_decoder", False) and not is_decoder_alone:
         factories.insert(0, transformers.AutoModelForSeq2SeqLM)
     factory = next((auto for auto in factories if type(config) in auto._model_mapping), None)
     if factory is None:

@@ -1,6 +1,7 @@
 """Making a block's own forward work on one rank's share of its heads."""
 
 import copy
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from autopar.models.rules import rules
 
 
 def read_attr(module: Any, path: str) -> Any:
-    for name in path.split("."):
-        module = getattr(module, name, None)
-    return module
+    """None where there is no one value: a config raises for a field that varies by layer."""
+    try:
+        return attrgetter(path)(module)
+    except Exception:
+        return None
 
 
 def divide_attrs(module: Any, block: Block, ranks: int) -> None:

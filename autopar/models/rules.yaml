@@ -4,7 +4,9 @@ attention:
   query: [q_proj, wq, q_b_proj, query, q]
   key_value: [k_proj, v_proj, wk, wv, key, value, k, v]
   # Their rows are whole heads, one after another.
-  by_head: [kv_b_proj, query_key_value, gate_proj, g_proj, sinks]
+  by_head: [kv_b_proj, gate_proj, g_proj, sinks]
+  # For each KV head: its queries, its key, its value.
+  grouped_qkv: [query_key_value]
   # All queries, then all keys, then all values.
   fused_qkv: [qkv_proj, c_attn, wqkv, qkv]
   output: [o_proj, out_proj, dense, c_proj, wo, proj, o]

@@ -5,12 +5,14 @@ import hashlib
 import json
 import shutil
 import tempfile
+import uuid
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 from autopar.config.loading import load_job
+from autopar.models.spec import ModelSpec, register_spec
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -92,3 +94,10 @@ def _scratch():
     folder = Path(tempfile.mkdtemp(prefix="autopar-tests-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def spec_job(build, **sections):
+    """A job for the model that `build()` makes, registered under a new name."""
+    name = f"spec-{uuid.uuid4().hex}"
+    register_spec(name, ModelSpec(name, build_model_fn=lambda job: build()))
+    return job(None, **sections | {"model": {"name": name} | sections.get("model", {})})

@@ -1,0 +1,144 @@
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autopar.config.choices import candidates
+from autopar.config.loading import load_job, save_job, with_values
+from autopar.errors import InputError
+from tests.helpers import job, job_tree
+
+
+def value_at(loaded, key):
+    section, name = key.split(".")
+    return getattr(getattr(loaded, section), name)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "expected"),
+    [
+        ("training.seq_len", "8k", 8192),
+        ("training.seq_len", "010", 10),
+        ("training.seq_len", "1e3", 1000),
+        ("training.precision", "BF16", "bf16"),
+        ("training.compile", "'yes'", True),
+        ("optimizer.lr", "3e-4", 3e-4),
+        ("cluster.memory_gib", "80GB", 80),
+        ("cluster.inter_node_gb_per_s", "400Gb/s", 50),
+        ("cluster.inter_node_gb_per_s", "400GB/s", 400),
+        ("accelerator.tp_size", "auto", None),
+        ("accelerator.tp_size", "[1, 2]", (1, 2)),
+        ("accelerator.recompute", "off", "none"),
+        ("accelerator.recompute", "{0-1: full, 3: selective}", {"0-1": "full", "3": "selective"}),
+    ],
+)
+def test_spellings(key, text, expected):
+    assert value_at(load_job(job_tree(), [f"{key}={text}"]), key) == expected
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("training.seq_length=4", ["unknown key training.seq_length", "did you mean seq_len"]),
+        ("training.tp_size=2", ["did you mean accelerator.tp_size"]),
+        ("accelerator.tp=2", ["did you mean tp_size"]),
+        ("training.seq_len=0", ["training.seq_len is 0"]),
+        ("training.seq_len=true", ["training.seq_len is True", "whole number"]),
+        ("training.seq_len=1.5", ["1.5", "whole number"]),
+        ("optimizer.lr=.nan", ["optimizer.lr", "finite"]),
+        ("optimizer.name=adam", ["did you mean adamw"]),
+        ("accelerator.tp_size=[]", ["accelerator.tp_size", "write auto"]),
+        ("accelerator.tp_size=[1, -2]", ["accelerator.tp_size[1] is -2"]),
+        ("accelerator.zero_stage=4", ["accelerator.zero_stage is 4"]),
+        ("accelerator.recompute={0-3: full, 3: none}", ["layer 3 is in two ranges"]),
+        ("accelerator.recompute={7-3: full}", ['"7-3"']),
+        ("model.name=mine", ["exactly one of"]),
+        ("cluster=8", ["cluster is 8", "mapping"]),
+        ("cluster.nodes=1e6", ["over the limit"]),
+        ("training=", ["training is missing", "seq_len and global_batch_size"]),
+        ("version=2", ["upgrade"]),
+        ("training.seq_len", ["expected key=value"]),
+    ],
+)
+def test_a_bad_value_names_its_key_and_the_way_out(override, words):
+    with pytest.raises(InputError) as caught:
+        load_job(job_tree(), [override])
+    assert [word for word in words if word not in str(caught.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "not nothing"),
+        (b"- 1", "must be a mapping"),
+        (b"a: 1\nb: [", "line"),
+        (b"engine: torch\nengine: megatron", "line 2: the key engine is repeated"),
+        (b"a: \xff", "save it as UTF-8"),
+        (b"a: !!python/name:os.getcwd", "line 1"),
+        (b"a: &a [*a]", "limit"),
+        (b"a: " + b"[" * 99 + b"]" * 99, "nested deeper"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, content, words):
+    (tmp_path / "job.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=rf"job\.yaml.*{words}"):
+        load_job(tmp_path / "job.yaml")
+
+
+def test_a_missing_file_is_a_value_error(tmp_path):
+    with pytest.raises(ValueError, match="cannot read the job"):
+        load_job(tmp_path / "absent.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("dump", [yaml.safe_dump, json.dumps])
+def test_files_load_as_mappings_do(tmp_path, encoding, dump):
+    (tmp_path / "job").write_text(dump(job_tree()), encoding=encoding)
+    assert load_job(tmp_path / "job").to_dict() == job().to_dict()
+
+
+def test_paths_follow_the_file_through_saving(tmp_path):
+    (tmp_path / "my model").mkdir()
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job_tree("my model", data={"path": "rows.jsonl"})))
+    save_job(load_job(tmp_path / "job.yaml"), tmp_path / "plans" / "best.yaml")
+    assert str(tmp_path) not in (tmp_path / "plans" / "best.yaml").read_text()
+    again = load_job(tmp_path / "plans" / "best.yaml")
+    assert again.model.pretrained_model_name_or_path == str(tmp_path / "my model")
+    assert again.data.path == str(tmp_path / "rows.jsonl")
+
+
+def test_changes_leave_the_original_alone():
+    tree = job_tree(accelerator={"tp_size": 2})
+    loaded = load_job(tree, ["accelerator.tp_size=4", "model.model_name_or_path=mistral-7b"])
+    changed = with_values(loaded, {"accelerator.tp_size": None, "accelerator.pp_size": [1, 2]})
+    assert tree == job_tree(accelerator={"tp_size": 2})
+    assert loaded.model.pretrained_model_name_or_path == "mistral-7b"
+    assert candidates(loaded.accelerator.tp_size) == (4,)
+    assert (changed.accelerator.tp_size, changed.accelerator.pp_size) == (None, (1, 2))
+
+
+def test_a_whole_plan_survives_to_dict():
+    plan = {"pp_split": {"layers": [1, 3]}, "recompute": [{"0": "full"}, "none"], "zero_stage": 0}
+    loaded = job(accelerator=plan)
+    assert load_job(loaded.to_dict()).accelerator == loaded.accelerator
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@pytest.mark.parametrize("section", ["model", "cluster", "training", "optimizer", "accelerator"])
+@given(data=st.data())
+def test_any_value_loads_for_good_or_is_refused(section, data):
+    name = data.draw(st.sampled_from(list(type(getattr(job(), section)).model_fields)))
+    try:
+        loaded = job(**{section: {name: data.draw(values)}})
+    except InputError as error:
+        assert section in str(error)
+    else:
+        assert load_job(loaded).to_dict().keys() == loaded.to_dict().keys()
