@@ -132,9 +132,11 @@ def _assemble(tracer: Tracer, implementation: str, traces: list[Trace], dtype: t
     refusals = ends.refusals | structure.token_refusals(trace, traces[2], blocks)
     if reason := structure.chain_refusal(trace, parameter_storages(model)):
         refusals |= dict.fromkeys(("pp", "sequence_parallel"), reason)
+    if reason := structure.leak_refusal(trace, blocks):
+        refusals["tp"] = reason
     if any(tracer.ties.values()):
         refusals |= dict.fromkeys(("tp", "ep"), "its layers share weights")
-    refusals |= _missing_parts(model, list(kind_of.values()), has_encoder, refusals)
+    refusals |= _missing_parts(tracer, list(kind_of.values()), has_encoder, refusals)
     return ModelGraph(
         model_type=getattr(config, "model_type", type(model).__name__),
         architecture=type(model).__name__,
@@ -212,8 +214,9 @@ def _towers(tracer: Tracer, trace: Trace, kinds: list[Kind], dtype: torch.dtype)
 
 
 def _missing_parts(
-    model: nn.Module, kinds: list[Kind], has_encoder: bool, found: dict[str, str]
+    tracer: Tracer, kinds: list[Kind], has_encoder: bool, found: dict[str, str]
 ) -> dict[str, str]:
+    model, knows_masks = tracer.model, not tracer.masks_itself
     blocks = [block for kind in kinds for block in kind.blocks]
     attentions = [op.core for kind in kinds for op in kind.ops if op.core and op.kind == "attention"]
     moes = [block for block in blocks if block.kind == "moe"]
@@ -228,6 +231,6 @@ def _missing_parts(
         refusals["cp"] = "its forward takes no position_ids"
     if has_encoder:
         refusals |= dict.fromkeys(("train", "cp"), "it is an encoder-decoder model")
-    elif is_transformers(model) and attentions and not any(core.causal for core in attentions):
+    elif knows_masks and attentions and not any(core.causal for core in attentions):
         refusals |= dict.fromkeys(("train", "cp"), "its attention is not causal, so it sees the next token")
     return {axis: reason for axis, reason in refusals.items() if axis not in found or axis == "train"}

@@ -151,6 +151,19 @@ def _reads_other_token_inputs(trace: Trace, path: str, outside: tuple[str, ...] 
     )
 
 
+def leak_refusal(trace: Trace, blocks: dict[str, list[Block]]) -> str | None:
+    """Of a split block, only the result is summed over the ranks, so nothing else may leave it."""
+    events = trace.recorder.events
+    for path in (join(layer, block.path) for layer, own in blocks.items() for block in own if block.splits):
+        call = trace.calls.get(path)
+        made = {v.storage for e in events if e.is_kernel and is_within(e.scope, path) for v in e.outputs}
+        made -= {value.storage for value in call.outputs[:1]} if call else set()
+        for event in events:
+            if not is_within(event.scope, path) and any(value.storage in made for value in event.inputs):
+                return f"{event.scope or 'its forward'} reads more of {path} than its result"
+    return None
+
+
 def chain_refusal(trace: Trace, parameters: dict[int, list[str]]) -> str | None:
     """Why the layers are not a plain chain, with only the hidden state passing from each to the next."""
     calls = trace.layer_calls

@@ -7,6 +7,9 @@ from tests.helpers import job, soundness, spec_job, tiny
 from tests.helpers.plain_model import Layer, Model
 
 FAMILIES = ("llama", "gpt2", "phi3", "falcon", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_next", "nemotron_h")
+SHARED_KV = tiny(
+    "gemma4_text", num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"] * 2
+)
 GROUPED_FALCON = tiny("falcon", new_decoder_architecture=True, num_attention_heads=8, num_kv_heads=2)
 
 
@@ -31,8 +34,9 @@ def test_what_the_graph_allows_computes_the_same_model(config):
         (tiny("bert"), {"train", "cp"}),
         (tiny("falcon", alibi=True), {"cp"}),
         (tiny("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), {"cp"}),
+        (SHARED_KV, {"tp", "pp"}),
     ],
-    ids=["t5", "bert", "alibi", "dynamic_rope"],
+    ids=["t5", "bert", "alibi", "dynamic_rope", "shared_kv"],
 )
 def test_families_that_rule_something_out(config, refused):
     assert refused <= graph_of(job(config)).refusals.keys()
