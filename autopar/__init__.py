@@ -1,0 +1,69 @@
+"""Find, check and run the fastest way to split a model's training over a cluster.
+
+The names below are the public interface; every module of the package is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Importing the subpackage binds its name here once. Doing so now frees the name for the function.
+import_module("autopar.search")
+del globals()["search"]
+
+if TYPE_CHECKING:
+    from autopar.config.job import Job
+    from autopar.config.loading import load_job
+    from autopar.cost.estimate import Estimate, estimate
+    from autopar.errors import AutoparError, AutoparWarning, InputError, NoPlanFitsError
+    from autopar.models.blocks import MixerSharding, Segment, Split
+    from autopar.models.handlers import register_handler, register_handler_pattern
+    from autopar.models.spec import ModelSpec, get_spec, register_spec
+    from autopar.search.result import RankedPlan, SearchResult
+    from autopar.search.study import search
+
+__version__ = "0.1.0"
+__all__ = [
+    "AutoparError",
+    "AutoparWarning",
+    "Estimate",
+    "InputError",
+    "Job",
+    "MixerSharding",
+    "ModelSpec",
+    "NoPlanFitsError",
+    "RankedPlan",
+    "SearchResult",
+    "Segment",
+    "Split",
+    "estimate",
+    "get_spec",
+    "load_job",
+    "register_handler",
+    "register_handler_pattern",
+    "register_spec",
+    "search",
+]
+
+# Loaded on first use, so that planning never waits for torch, nor training for Optuna.
+_HOMES = {
+    "config.job": ("Job",),
+    "config.loading": ("load_job",),
+    "cost.estimate": ("Estimate", "estimate"),
+    "errors": ("AutoparError", "AutoparWarning", "InputError", "NoPlanFitsError"),
+    "models.blocks": ("MixerSharding", "Segment", "Split"),
+    "models.handlers": ("register_handler", "register_handler_pattern"),
+    "models.spec": ("ModelSpec", "get_spec", "register_spec"),
+    "search.result": ("RankedPlan", "SearchResult"),
+    "search.study": ("search",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"autopar.{home}"), name)
+    raise AttributeError(f"module 'autopar' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,6 +28,7 @@ class Efficiency:
     intra_node: float
     inter_node: float
     matmul_ramp: float  # inner dimension at which filling and draining a tile takes half the time
+    softmax_width: float  # head width whose products take as long as a score's softmax
     kernel_s: float  # the least that one kernel takes on the device
     launch_s: float  # host time to issue one kernel
     intra_node_latency_s: float  # one hop of a ring
@@ -60,6 +61,10 @@ class Hardware:
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+    @property
+    def achieved_bytes_per_s(self) -> float:
+        return self.memory_bytes_per_s * self.efficiency.memory
 
     @property
     def usable_bytes(self) -> float:

@@ -3,11 +3,12 @@
 ampere: &gpu
   matmul: 0.86
   fp8_matmul: 0.65
-  attention: 0.62
+  attention: 0.76
   memory: 0.80
   intra_node: 0.78
   inter_node: 0.85
   matmul_ramp: 200
+  softmax_width: 48
   kernel_s: 3.0e-6
   launch_s: 9.0e-6
   intra_node_latency_s: 1.5e-6
@@ -17,7 +18,7 @@ ampere: &gpu
 hopper:
   <<: *gpu
   matmul: 0.76
-  attention: 0.56
+  attention: 0.70
 cdna3:
   <<: *gpu
   matmul: 0.50
@@ -36,6 +37,7 @@ cpu:
   intra_node: 0.80
   inter_node: 0.80
   matmul_ramp: 16
+  softmax_width: 32
   kernel_s: 12.0e-6
   launch_s: 0.0
   intra_node_latency_s: 150.0e-6

@@ -112,3 +112,7 @@ def _run_users_code(load: Callable[[], Any], what: str) -> Any:
         raise
     except Exception as error:
         raise InputError(f"cannot import {what}: {one_line(error)}") from error
+
+
+def is_installed_spec(name: str) -> bool:
+    return name in _specs or name in entry_points(group=_ENTRY_POINT_GROUP).names

@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autopar.cli.options import AsJson, Sets, print_json
+
+
+def inspect(
+    model: Annotated[
+        str, typer.Argument(help="A preset, hub id, folder, config file, registered name or job file.")
+    ],
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's layers and the roles of its parameters."""
+    from autopar.config.loading import load_job
+    from autopar.graph.cache import graph_of
+    from autopar.graph.network import summarise
+    from autopar.models.spec import is_installed_spec
+    from autopar.report.plans import show_model
+
+    sets = sets or []
+    if Path(model).suffix.lower() in (".yaml", ".yml"):
+        job = load_job(model, sets)
+    else:
+        is_spec = is_installed_spec(model) or any(text.startswith("model.module=") for text in sets)
+        # The graph is the same on any cluster and for any batch.
+        rest = {"cluster": {"device": "h100"}, "training": {"seq_len": 4096, "global_batch_size": 1}}
+        job = load_job(
+            {"model": {"name" if is_spec else "pretrained_model_name_or_path": model}} | rest, sets
+        )
+    summary = summarise(graph_of(job))
+    (print_json if as_json else show_model)(summary)

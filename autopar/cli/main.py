@@ -1,0 +1,53 @@
+"""The `autopar` command. Each command's file imports the heavy parts only when it runs."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import autopar
+from autopar.cli.estimate import estimate
+from autopar.cli.inspect import inspect
+from autopar.cli.search import search
+from autopar.errors import AutoparError, AutoparWarning
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for _command in (inspect, estimate, search):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"autopar {autopar.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find, check and run the fastest way to split a model's training over a cluster."""
+
+
+def main() -> None:
+    usual = warnings.formatwarning
+
+    def format_warning(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> str:
+        is_ours = issubclass(category, AutoparWarning)
+        return f"warning: {message}\n" if is_ours else usual(message, category, *args, **kwargs)
+
+    warnings.formatwarning = format_warning
+    try:
+        app(prog_name="autopar")
+    except AutoparError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except SystemExit as stop:
+        if stop.code == 130:
+            print("Interrupted. Finished work is kept; the same command goes on from it.", file=sys.stderr)
+        raise

@@ -1,0 +1,41 @@
+from typing import Annotated
+
+import typer
+
+from autopar.cli.options import AsJson, JobPath, Sets, Storage, StudyName, print_json
+
+
+def search(
+    path: JobPath,
+    study: StudyName = None,
+    storage: Storage = None,
+    trials: Annotated[
+        int | None, typer.Option(help="Stop at this many trials, earlier runs included.")
+    ] = None,
+    top: Annotated[int, typer.Option(help="How many plans to find.")] = 5,
+    sampler: Annotated[str, typer.Option(help="bound, tpe or random.")] = "bound",
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every layout that may fit.")] = False,
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the fastest plans that fit. The same command resumes its study."""
+    import autopar
+    from autopar.report.plans import show_search
+    from autopar.report.progress import search_progress
+
+    job = autopar.load_job(path, sets or ())
+    with search_progress() as progress:
+        result = autopar.search(
+            job,
+            study=study,
+            storage=storage,
+            trials=trials,
+            top=top,
+            sampler=sampler,
+            exhaustive=exhaustive,
+            progress=progress,
+        )
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        show_search(job, result)

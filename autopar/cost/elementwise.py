@@ -1,0 +1,66 @@
+"""The ops that memory bandwidth limits, and the tensors that the trace saw kept for backward."""
+
+import numpy as np
+
+from autopar.cost.points import Points
+from autopar.cost.work import Table, Work, is_fused, redone_selectively
+from autopar.hardware.catalog import Hardware
+from autopar.plan.workload import Workload
+
+# A fused backward reads the output's gradient and the inputs, and writes the inputs' gradients.
+FUSED_BACKWARD_BYTES = 1.5
+
+
+class Elementwise(Table):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(
+            workload, lambda member: [op for op in member.kind.ops if not (op.product or op.core)]
+        )
+        self.is_fused = self.row(lambda member, op: is_fused(workload, member, op.fusion), bool)
+        self.is_redone = np.maximum(
+            self.row(lambda _, op: op.fusion == "softmax"), redone_selectively(workload)
+        )
+
+    def price(self, points: Points, hardware: Hardware) -> Work:
+        efficiency = hardware.efficiency
+        tokens, width = self.ways(points)
+        fused_bytes = self.at("fused_bytes", points, tokens)
+        rate = hardware.flops_per_s * efficiency.matmul
+
+        def direction(prefix: str, bytes_if_fused: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            moved, kernels = self.at(f"{prefix}bytes", points, tokens), self.at(f"{prefix}kernels", points, 1)
+            moved = np.where(self.is_fused, np.minimum(moved, bytes_if_fused), moved)
+            kernels = np.where(self.is_fused, np.minimum(kernels, 1), kernels)
+            busy_s = np.maximum(
+                moved / hardware.achieved_bytes_per_s, self.at(f"{prefix}flops", points, tokens) / rate
+            )
+            return busy_s / width + kernels * efficiency.kernel_s, kernels
+
+        forward_s, forward_kernels = direction("", fused_bytes)
+        backward_s, backward_kernels = direction("backward_", FUSED_BACKWARD_BYTES * fused_bytes)
+        work = Work(
+            forward_s=forward_s,
+            input_grad_s=backward_s,
+            forward_kernels=forward_kernels,
+            backward_kernels=backward_kernels,
+            selective_s=forward_s * self.is_redone,
+            full_s=forward_s,
+            scratch_bytes=fused_bytes / width,
+        )
+        return self.summed(points, work)
+
+
+class SavedTensors(Table):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload, lambda member: member.kind.saved)
+        self.is_fused = self.row(lambda member, saved: is_fused(workload, member, saved.fusion), bool)
+        self.is_score = self.row(lambda _, saved: saved.bytes[3] > 0)
+
+    def price(self, points: Points, hardware: Hardware) -> Work:
+        tokens, width = self.ways(points)
+        kept = (
+            np.where(self.is_fused, self.at("fused_bytes", points, tokens), self.at("bytes", points, tokens))
+            / width
+        )
+        survives = (1 - redone_selectively(self.workload)) * (1 - self.is_score)
+        return self.summed(points, Work(kept_bytes=kept, selective_bytes=kept * survives))

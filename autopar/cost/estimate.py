@@ -1,0 +1,159 @@
+"""The price of one plan, itemised."""
+
+import warnings
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from autopar.config.job import Job
+from autopar.cost.mixing import flops_per_token
+from autopar.cost.parts import MODES, parts_of
+from autopar.cost.points import Points
+from autopar.cost.ranks import Pipeline, heaviest_mode, layers_by_rank, step_s, with_ends
+from autopar.cost.units import unit_costs
+from autopar.errors import AutoparWarning
+from autopar.graph.records import evaluate
+from autopar.hardware.catalog import GIB, Hardware
+from autopar.plan.plan import Plan, plan_of
+from autopar.plan.workload import Workload, workload_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankEstimate:
+    """One pipeline rank, with all of its stages."""
+
+    layers: int
+    micro_batch_s: float
+    peak_memory_gib: float
+    memory_breakdown_gib: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """A plan's price. The breakdowns are of the slowest and of the fullest rank, and add up to the totals."""
+
+    step_time_s: float
+    tokens_per_s: float
+    mfu: float
+    peak_memory_gib: float
+    fits: bool
+    usable_memory_gib: float
+    time_breakdown_s: dict[str, float]
+    memory_breakdown_gib: dict[str, float]
+    stages: tuple[RankEstimate, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"stages": [asdict(stage) for stage in self.stages]}
+
+
+def estimate(job: Job) -> Estimate:
+    """Price the job's plan, taking the plain default for each key that it leaves free."""
+    workload = workload_of(job)
+    warn_of_assumptions(job)
+    return price(workload, workload.hardware, plan_of(workload))
+
+
+def warn_of_assumptions(job: Job) -> None:
+    if "name" not in job.optimizer.model_fields_set:
+        message = "the job states no optimizer, so it is priced as AdamW; set optimizer.name to say which"
+        warnings.warn(message, AutoparWarning, stacklevel=3)
+
+
+def tensor_limit_bytes(workload: Workload, hardware: Hardware) -> float:
+    return hardware.usable_bytes / (1 + allocator_slack(workload))
+
+
+def allocator_slack(workload: Workload) -> float:
+    return 0.0 if workload.hardware.is_cpu else workload.engine.allocator_slack
+
+
+def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
+    parts = parts_of(workload)
+    pipeline = Pipeline(
+        unit_costs(workload, hardware, Points.of(vars(plan))), 0, plan.schedule, parts, workload.engine
+    )
+    rank = np.arange(plan.pp_size)
+    split, layer_units = np.array([plan.pp_split]), parts.units(plan.recompute)
+    counts = with_ends(
+        plan.schedule, rank, layers_by_rank(plan.schedule, split, layer_units, parts.layer_kinds * MODES)[0]
+    )
+    own_s, wait_s = pipeline.times_s(counts)
+    total_s = float(step_s(own_s, wait_s))
+    tensors = pipeline.tensor_bytes(rank, counts)
+    slack = allocator_slack(workload)
+    stages = tuple(
+        RankEstimate(
+            layers=int(counts[index, :, : parts.layer_kinds].sum()),
+            micro_batch_s=float((counts[index] * pipeline.units.micro_s[0]).sum()),
+            peak_memory_gib=float(tensors[index]) * (1 + slack) / GIB,
+            memory_breakdown_gib={name: float(size[index]) / GIB for name, size in items.items()},
+        )
+        for items in [_memory_items(pipeline, rank, counts) | {"allocator_slack": slack * tensors}]
+        for index in rank
+    )
+    fullest = stages[int(tensors.argmax())]
+    tokens = workload.global_batch_size * workload.seq_len
+    peak = hardware.fp32_flops_per_s if workload.graph.element_bytes == 4 else hardware.flops_per_s
+    return Estimate(
+        step_time_s=total_s,
+        tokens_per_s=tokens / total_s,
+        mfu=model_flops(workload) / (total_s * plan.devices * peak),
+        peak_memory_gib=fullest.peak_memory_gib,
+        fits=bool(tensors.max() <= tensor_limit_bytes(workload, hardware)),
+        usable_memory_gib=hardware.usable_bytes / GIB,
+        time_breakdown_s=_time_items(
+            pipeline, counts[own_s.argmax()].sum(0), wait_s.sum() - wait_s[own_s.argmax()]
+        ),
+        memory_breakdown_gib=fullest.memory_breakdown_gib,
+        stages=stages,
+    )
+
+
+def _time_items(pipeline: Pipeline, held: np.ndarray, bubble_s: float) -> dict[str, float]:
+    units, m = pipeline.units, pipeline.micro_batches
+    items = {name: m * (held * cost[0]).sum() for name, cost in units.micro_items_s.items()}
+    items["pp"] = (
+        m * 2 * pipeline.schedule.virtual_stages * units.send_s[0] * (1 - pipeline.engine.pp_overlap)
+    )
+    items["bubble"] = bubble_s
+    for name, cost in units.step_items_s.items():
+        items[name] = items.get(name, 0.0) + held.sum(1) @ cost[0]
+    items["optimizer"] += units.fixed_s[0]
+    return {name: float(value) for name, value in items.items()}
+
+
+def _memory_items(pipeline: Pipeline, rank: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
+    """At each rank's peak, which is where backward starts or where it ends."""
+    units, parts = pipeline.units, counts.sum((1, 3))
+    items = {name: parts @ size[0] for name, size in units.held_items_bytes.items()}
+    items["gathered_weights"] += ((parts > 0) * units.gathered_bytes[0]).max(1)
+    by_moment = pipeline.activation_bytes(rank, counts)
+    beside = pipeline.beside_activations_bytes(parts, heaviest_mode(counts))
+    is_at_start = by_moment.max(1) + beside >= pipeline.final_bytes(parts)
+    absent = parts @ units.first_gradient_bytes[0]
+    logits = (
+        pipeline.in_flight[rank, by_moment.argmax(1), -1]
+        * parts[:, pipeline.parts.head]
+        * units.logit_bytes[0]
+    )
+    items["gradients"] -= is_at_start * absent
+    items["activations"] = is_at_start * (by_moment.max(1) - logits)
+    items["logits"] = is_at_start * logits
+    scratch = np.where(is_at_start, beside + absent, pipeline.final_bytes(parts))
+    return items | {"buffers": pipeline.buffer_bytes(parts) + scratch}
+
+
+def model_flops(workload: Workload) -> float:
+    """Of one step's products and attention: without recomputation, and without the masked scores."""
+    parts, total = parts_of(workload), 0.0
+    for member in parts.members:
+        for op in member.kind.ops if member.seq_len else ():
+            if op.core:
+                flops = 3 * member.seq_len * flops_per_token(op.kind, op.core, member.seq_len)
+            else:
+                flops = evaluate(op.flops, 1, member.seq_len) * (
+                    1 + (op.product.backward_products if op.product else 2)
+                )
+            total += flops * member.count * parts.totals[member.part]
+    return float(total * workload.global_batch_size)

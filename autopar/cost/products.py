@@ -1,0 +1,118 @@
+"""Matrix products: a roofline whose efficiency follows the shape that each rank really multiplies."""
+
+import numpy as np
+
+from autopar.cost.parts import Member
+from autopar.cost.points import Points
+from autopar.cost.work import Table, Work, block_of, is_layer, redone_selectively
+from autopar.graph.records import Op
+from autopar.hardware.catalog import Hardware
+from autopar.hardware.collectives import Array
+from autopar.plan.workload import Workload
+
+TILE = 128  # rows and columns of the output that one processor computes at a time
+FP8_ALIGNMENT = 16
+
+
+def product_s(
+    hardware: Hardware,
+    rows: Array,
+    inner: Array,
+    outer: Array,
+    groups: Array,
+    rate: Array,
+    element_bytes: Array,
+) -> Array:
+    """`groups` products of [rows, inner] by [inner, outer] in one kernel, at a peak `rate` in FLOP/s."""
+    efficiency = hardware.efficiency
+    padded = np.maximum(rows, TILE / 2) * np.maximum(outer, TILE / 2) if hardware.processors else rows * outer
+    # The last wave of tiles leaves half of the processors idle, on average.
+    outputs = groups * padded + hardware.processors / 2 * TILE**2
+    arithmetic_s = 2 * outputs * (inner + efficiency.matmul_ramp) / rate
+    moved = groups * (rows * inner + inner * outer + rows * outer) * element_bytes
+    return np.maximum(arithmetic_s, moved / hardware.achieved_bytes_per_s) + efficiency.kernel_s
+
+
+class Products(Table):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload, lambda member: [op for op in member.kind.ops if op.product])
+        self.inner = self.row(lambda _, op: op.product.inner)
+        self.outer = self.row(lambda _, op: op.product.outer)
+        self.splits_inner = self.row(lambda _, op: op.product.splits_inner, bool)
+        self.is_fp32 = self.row(lambda _, op: op.product.is_fp32, bool)
+        self.is_fp8 = self.row(self._is_fp8, bool)
+        self.trains = self.row(_trains)
+        self.has_input_grad = self.row(lambda _, op: op.product.backward_products) - self.trains
+        self.experts = self.row(_experts)
+        self.is_kept = self.row(_is_kept_selectively) * redone_selectively(workload)
+        stops_early = workload.engine.recompute_stops_early
+        self.is_redone = 1 - self.row(_ends_its_layer) * stops_early
+
+    def _is_fp8(self, member: Member, op: Op) -> bool:
+        assert op.product
+        is_aligned = op.product.inner % FP8_ALIGNMENT == op.product.outer % FP8_ALIGNMENT == 0
+        role = next((p.role for p in member.kind.parameters if p.name == op.product.weight), "")
+        return (
+            self.workload.job.training.precision == "fp8"
+            and is_layer(member)
+            and is_aligned
+            and role != "router"
+        )
+
+    def price(self, points: Points, hardware: Hardware) -> Work:
+        efficiency = hardware.efficiency
+        tokens, width = self.ways(points)
+        groups = np.maximum(self.experts / points.ep_size, 1)
+        rows = self.at("flops", points, tokens) / (2 * self.inner * self.outer * groups)
+        inner = self.inner / np.where(self.splits_inner, width, 1)
+        outer = self.outer / np.where(self.splits_inner, 1, width)
+        rate = np.where(self.is_fp32, hardware.fp32_flops_per_s, hardware.flops_per_s) * efficiency.matmul
+        rate = np.where(self.is_fp8, (hardware.fp8_flops_per_s or 1) * efficiency.fp8_matmul, rate)
+        size = np.where(self.is_fp32, 4, 2)
+        # float8 reads each operand for its scale, reads it again, and writes it twice, once transposed.
+        cast_s = self.is_fp8 * groups * self._cast_passes() * size / hardware.achieved_bytes_per_s
+        forward_s = product_s(hardware, rows, inner, outer, groups, rate, size) + cast_s * inner * (
+            rows + outer
+        )
+        input_grad_s = product_s(hardware, rows, outer, inner, groups, rate, size) + cast_s * rows * outer
+        output_bytes = self.at("output_bytes", points, tokens) / np.where(self.splits_inner, 1, width)
+        kernels = 1 + 2 * self.is_fp8
+        return self.summed(
+            points,
+            Work(
+                forward_s=forward_s,
+                input_grad_s=self.has_input_grad * input_grad_s,
+                weight_grad_s=self.trains * product_s(hardware, inner, rows, outer, groups, rate, size),
+                forward_kernels=kernels,
+                backward_kernels=kernels * (self.has_input_grad + self.trains),
+                selective_s=forward_s * self.is_redone * (redone_selectively(self.workload) - self.is_kept),
+                full_s=forward_s * self.is_redone,
+                selective_bytes=self.is_kept * output_bytes,
+                scratch_bytes=groups * rows * (inner + outer) * size,
+            ),
+        )
+
+    def _cast_passes(self) -> float:
+        is_fused = self.workload.job.training.compile or "norm" in self.workload.engine.fused
+        return 2.0 if is_fused else 8.0
+
+
+def _trains(member: Member, op: Op) -> bool:
+    assert op.product
+    return next((p.trainable for p in member.kind.parameters if p.name == op.product.weight), True)
+
+
+def _experts(member: Member, op: Op) -> int:
+    block = block_of(member, op)
+    return block.experts if block and op.kind == "experts" else 0
+
+
+def _is_kept_selectively(member: Member, op: Op) -> bool:
+    return any(op is kept for kept in [other for other in member.kind.ops if other.kind == "matmul"][::2])
+
+
+def _ends_its_layer(member: Member, op: Op) -> bool:
+    """Then backward needs nothing that it computes."""
+    ops = member.kind.ops
+    later = ops[next(index for index, other in enumerate(ops) if other is op) + 1 :]
+    return all(other.fusion in ("residual", "bias") for other in later)

@@ -1,0 +1,125 @@
+"""From unit costs to each pipeline rank's time and memory, and from those to the step."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from autopar.cost.parts import MODES, Parts
+from autopar.cost.units import UnitCosts
+from autopar.hardware.collectives import Array
+from autopar.plan.engines import Engine
+from autopar.plan.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One point under one schedule. Its methods price rows of ranks, from any number of rival plans.
+
+    A row is a `rank` and its `counts[i, part, mode]`: how many of each unit its i-th stage holds.
+    """
+
+    units: UnitCosts
+    point: int
+    schedule: Schedule
+    parts: Parts
+    engine: Engine
+
+    @cached_property
+    def micro_batches(self) -> int:
+        return int(self.units.micro_batches[self.point])
+
+    @cached_property
+    def in_flight(self) -> np.ndarray:
+        return self.schedule.in_flight(self.micro_batches)
+
+    def times_s(self, counts: np.ndarray, extra_s: Array = 0.0) -> tuple[np.ndarray, np.ndarray]:
+        """Each rank's own time, and the time that it makes every rank wait; see `step_s`."""
+        units, point = self.units, self.point
+        held = counts.sum(1)
+        parts = held.sum(2)
+        return rank_times_s(
+            self.schedule,
+            self.engine,
+            self.micro_batches,
+            held.reshape(len(held), -1) @ units.micro_s[point].ravel() + extra_s,
+            parts @ units.weight_grad_s[point],
+            parts @ units.step_s[point] + units.fixed_s[point],
+            units.send_s[point],
+        )
+
+    def activation_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """[row, moment]"""
+        by_stage = counts.reshape(*counts.shape[:2], -1) @ self.units.activation_bytes[self.point].ravel()
+        return (self.in_flight[rank] @ by_stage[..., None])[..., 0]
+
+    def lasting_bytes(self, parts: np.ndarray) -> np.ndarray:
+        """What a rank that has `parts[row, part]` holds all through the step."""
+        gathered = ((parts > 0) * self.units.gathered_bytes[self.point]).max(1)
+        return parts @ self.units.held_bytes[self.point] + gathered + self.buffer_bytes(parts)
+
+    def buffer_bytes(self, parts: np.ndarray) -> np.ndarray:
+        boundaries = 2 * self.schedule.virtual_stages - parts[:, self.parts.embedding :].sum(1)
+        each = self.micro_batches if self.engine.keeps_pipeline_buffers else 1
+        return boundaries * each * self.units.boundary_bytes[self.point]
+
+    def beside_activations_bytes(self, parts: np.ndarray, heaviest_mode: Array) -> np.ndarray:
+        """What is added to the lasting bytes and the activations when backward starts."""
+        scratch = ((parts > 0) * self.units.backward_bytes[self.point].T[heaviest_mode]).max(1)
+        return scratch - parts @ self.units.first_gradient_bytes[self.point]
+
+    def final_bytes(self, parts: np.ndarray) -> np.ndarray:
+        """What is added to the lasting bytes when backward ends."""
+        return ((parts > 0) * self.units.final_bytes[self.point]).max(1)
+
+    def tensor_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        parts = counts.sum((1, 3))
+        activations = self.activation_bytes(rank, counts).max(1)
+        at_start = activations + self.beside_activations_bytes(parts, heaviest_mode(counts))
+        return self.lasting_bytes(parts) + np.maximum(at_start, self.final_bytes(parts))
+
+
+def heaviest_mode(counts: np.ndarray) -> np.ndarray:
+    return ((counts.sum((1, 2)) > 0) * np.arange(MODES)).max(1)
+
+
+def rank_times_s(
+    schedule: Schedule,
+    engine: Engine,
+    micro_batches: Array,
+    micro_s: Array,
+    weight_grad_s: Array,
+    once_s: Array,
+    send_s: Array,
+) -> tuple[Array, Array]:
+    """For a rank whose stages take `micro_s` on one micro-batch, `weight_grad_s` of it for weights."""
+    share, weight_share = schedule.fill_shares(micro_batches)
+    sends_s = 2 * schedule.virtual_stages * send_s
+    busy_s = micro_s + sends_s * (1 - engine.pp_overlap)
+    wait_s = share * (micro_s - weight_grad_s + sends_s) + weight_share * weight_grad_s
+    return micro_batches * busy_s + once_s - wait_s, wait_s
+
+
+def step_s(own_s: np.ndarray, wait_s: np.ndarray) -> np.ndarray:
+    """The slowest rank's work, and its wait for all the others to fill and drain the pipeline."""
+    return own_s.max(-1) + wait_s.sum(-1)
+
+
+def layers_by_rank(
+    schedule: Schedule, splits: np.ndarray, layer_units: np.ndarray, unit_count: int
+) -> np.ndarray:
+    """[split, rank, i, unit], from `splits[split, stage]`."""
+    before = np.zeros((len(layer_units) + 1, unit_count))
+    before[np.arange(1, len(before)), layer_units] = 1
+    before = before.cumsum(0)
+    ends = splits.cumsum(1)
+    return (before[ends] - before[ends - splits])[:, schedule.stages_by_rank]
+
+
+def with_ends(schedule: Schedule, rank: np.ndarray, layers: np.ndarray) -> np.ndarray:
+    """The counts of ranks that hold `layers[row, i, unit]`, and the embedding and the head where they lie."""
+    counts = np.zeros((*layers.shape[:2], layers.shape[2] // MODES + 2, MODES))
+    counts[:, :, :-2] = layers.reshape(*layers.shape[:2], -1, MODES)
+    counts[:, 0, -2, 0] = rank == 0
+    counts[:, -1, -1, 0] = rank == schedule.head_rank
+    return counts

@@ -1,0 +1,62 @@
+# How each trainer behaves. The fields are explained in engines.py; docs/cost-model.md gives the sources.
+torch: &fsdp2
+  zero_stages: [0, 2, 3]
+  schedules: [gpipe, 1f1b, interleaved_1f1b, interleaved_zero_bubble, zbv, dualpipev]
+  cp_methods: [ulysses, gather_kv]
+  replicates_kv_heads: true
+  has_async_tp: false
+  builds_mtp: false
+  fused: []
+  has_kernel_for_every_mixer: false
+  selective: alternate_products
+  recompute_stops_early: true
+  regathers_inputs: false
+  loss_kept_bytes: 0
+  loss_scratch_bytes: 0
+  loss_passes: 7
+  eager_bytes_per_score: 6
+  shards_master_weights: true
+  gathers_each_micro_batch: false
+  keeps_pipeline_buffers: true
+  merges_expert_copies: false
+  tp_backward_overlap: 0.0
+  cp_overlap: 0.0
+  pp_overlap: 0.5
+  dp_overlap: 0.9
+  allocator_slack: 0.06
+torchtitan:
+  <<: *fsdp2
+  cp_methods: [gather_kv]
+  replicates_kv_heads: false
+  has_async_tp: true
+  fused: [norm, routing]
+  has_kernel_for_every_mixer: true
+  loss_kept_bytes: 4
+  loss_scratch_bytes: 6
+  loss_passes: 16
+  gathers_each_micro_batch: true
+megatron:
+  zero_stages: [0, 1, 2, 3]
+  schedules: [1f1b, interleaved_1f1b]
+  cp_methods: [gather_kv, ulysses]
+  replicates_kv_heads: true
+  has_async_tp: true
+  builds_mtp: true
+  fused: [norm, activation, rotary, dropout, residual, bias, softmax, routing, loss]
+  has_kernel_for_every_mixer: true
+  selective: attention_core
+  recompute_stops_early: false
+  regathers_inputs: true
+  loss_kept_bytes: 4
+  loss_scratch_bytes: 0
+  loss_passes: 12
+  eager_bytes_per_score: 2
+  shards_master_weights: false
+  gathers_each_micro_batch: false
+  keeps_pipeline_buffers: false
+  merges_expert_copies: true
+  tp_backward_overlap: 0.8
+  cp_overlap: 0.8
+  pp_overlap: 0.5
+  dp_overlap: 0.9
+  allocator_slack: 0.04

@@ -1,0 +1,108 @@
+"""Pipeline schedules: where their stages lie, what they hold in flight, and what their bubbles cost."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from autopar.hardware.collectives import Array
+
+SINGLE_STAGE = ("gpipe", "1f1b")
+LOOPED = ("interleaved_1f1b", "interleaved_zero_bubble")
+V_SHAPED = ("zbv", "dualpipev")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """For `fill_shares`, the name and the virtual stages may be rows of rival schedules."""
+
+    name: Array
+    ranks: int
+    virtual_stages: Array
+
+    @cached_property
+    def defers_weight_gradients(self) -> Array:
+        return np.isin(self.name, ("interleaved_zero_bubble", *V_SHAPED))
+
+    @property
+    def stages(self) -> int:
+        return self.ranks * self.virtual_stages
+
+    @property
+    def stages_by_rank(self) -> np.ndarray:
+        """[rank, i]: the rank's i-th stage."""
+        stages = np.arange(self.stages).reshape(self.virtual_stages, self.ranks).T
+        if self.name in V_SHAPED:
+            stages[:, 1] = stages[::-1, 1].copy()
+        return stages
+
+    @property
+    def head_rank(self) -> int:
+        return 0 if self.name in V_SHAPED else self.ranks - 1
+
+    def fill_shares(self, micro_batches: Array) -> tuple[Array, Array]:
+        """How much of a rank's work on one micro-batch the other ranks spend waiting.
+
+        The first share is of forward and the input gradients, the second of the weight gradients,
+        which zero-bubble schedules move into the waits.
+        """
+        p, v, m = self.ranks, self.virtual_stages, micro_batches
+        # With fewer micro-batches than ranks, each lap of a looped pipeline drains before the next.
+        share = (1 + np.maximum(p - m, 0) * (v - 1) / max(p - 1, 1)) / v
+        hidden = np.minimum((m - 1) / max(p - 1, 1), 1) / v
+        return share, np.where(self.defers_weight_gradients, -hidden, share)
+
+    def fewest_in_flight(self, micro_batches: Array) -> Array:
+        """What every stage holds at one moment, at least."""
+        return np.where((self.name == "gpipe") & (self.ranks > 1), micro_batches, 1)
+
+    def in_flight(self, micro_batches: int) -> np.ndarray:
+        """[rank, moment, i]: micro-batches alive in the rank's i-th stage, at each moment that may be its peak."""
+        return _in_flight(self, micro_batches)
+
+
+def micro_batches_per_round(ranks: Array, micro_batches: Array) -> Array:
+    return micro_batches // np.maximum(micro_batches // ranks, 1)
+
+
+@lru_cache(maxsize=1024)
+def _in_flight(schedule: Schedule, m: int) -> np.ndarray:
+    p, rank = schedule.ranks, np.arange(schedule.ranks)
+    if schedule.name in LOOPED:
+        return _looped_in_flight(schedule, m)
+    if schedule.name == "zbv":
+        moments = [[2 * p - rank - 1, rank + 1], [2 * p - rank, rank]]
+    elif schedule.name == "dualpipev":
+        moments = [[2 * p - rank, rank + 1]]
+    else:
+        moments = [[np.full(p, m) if schedule.name == "gpipe" and p > 1 else p - rank]]
+    return np.minimum(np.array(moments).transpose(2, 0, 1), m).astype(float)
+
+
+def _looped_in_flight(schedule: Schedule, m: int) -> np.ndarray:
+    p, v = schedule.ranks, schedule.virtual_stages
+    rank, stage = np.arange(p)[:, None], np.arange(v)
+    size = int(micro_batches_per_round(p, m))
+    is_zero_bubble = schedule.defers_weight_gradients
+    # After the warm-up, each forward is followed by the backward that frees an older one.
+    ahead = np.minimum(
+        (v - 1) * size + (p - 1 + 0 * rank if is_zero_bubble else 2 * (p - 1 - rank)) + 1, m * v
+    )
+    # The counts change course only where forwards or backwards move to another stage.
+    turns = np.arange(v + 1) * size
+    freed = np.minimum(np.concatenate([turns + 0 * rank, turns + -ahead % size], axis=1), m * v - ahead)
+
+    def done(actions: np.ndarray, position: np.ndarray) -> np.ndarray:
+        laps, rest = np.divmod(actions[..., None], v * size)
+        return laps * size + np.clip(rest - position * size, 0, size)
+
+    return np.unique(done(freed + ahead, stage) - done(freed, v - 1 - stage), axis=1).astype(float)
+
+
+def even_split(layers: int, stages: int) -> tuple[int, ...]:
+    """Where layers do not divide, the last stage gets fewer for its head, then the first, then the later ones."""
+    size, shorter = -(-layers // stages), -layers % stages
+    order = [stages - 1, 0, *range(stages - 2, 0, -1)][:shorter]
+    sizes = np.full(stages, size)
+    sizes[order] -= 1
+    return tuple(sizes.tolist())

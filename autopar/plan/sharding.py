@@ -1,0 +1,88 @@
+"""The sharding table: what each mesh axis does to a parameter, an op or a saved tensor.
+
+The cost model and the runtime both read it. `plan` is a Plan, or columns of plans under the same names.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from autopar.graph.records import INPUT, KEY_VALUE, LOGITS, SPLIT, STREAM, Parameter
+from autopar.hardware.collectives import Array
+from autopar.models.blocks import Block, Split
+
+
+def block_allows(block: Block, ranks: Array) -> Array:
+    distinct, index = np.unique(ranks, return_inverse=True)
+    return np.array([block.allows(int(count)) for count in distinct], bool)[index].reshape(np.shape(ranks))
+
+
+def routes_own_tokens(plan: Any, block: Block | None) -> Array:
+    """With ep, a MoE block is whole on each tp rank and works on that rank's part of the tokens."""
+    return (plan.ep_size > 1) & (block is not None and block.kind == "moe")
+
+
+def mixer_cp_ways(plan: Any, block: Block) -> Array:
+    """A recurrence needs the whole sequence, so cp ranks share out its heads instead, if there are enough."""
+    if not block.splits:
+        return 1
+    return np.where(block_allows(block, plan.tp_size * plan.cp_size), plan.cp_size, 1)
+
+
+def work_ways(
+    plan: Any, block: Block | None, zone: str, regathers_inputs: bool = False
+) -> tuple[Array, Array]:
+    """Into how many parts the ranks cut an op's or a tensor's tokens, and its width."""
+    tp, cp = plan.tp_size, plan.cp_size
+    stream = cp * np.where(plan.sequence_parallel, tp, 1)
+    if zone == STREAM or (zone == INPUT and regathers_inputs):
+        return np.where(routes_own_tokens(plan, block), cp * tp, stream), 1
+    if zone == LOGITS:
+        return cp, np.where(plan.loss_parallel, tp, 1)
+    width = tp if zone == SPLIT else 1
+    if block is None:
+        return cp, width
+    if block.kind == "mixer":
+        return 1, width * (mixer_cp_ways(plan, block) if zone == SPLIT else 1)
+    if zone == KEY_VALUE:
+        width = np.minimum(tp, max(block.kv_heads, 1))
+    is_routing = routes_own_tokens(plan, block)
+    return np.where(is_routing, cp * tp, cp), np.where(is_routing, 1, width)
+
+
+def is_stored_split(plan: Any, split: Split | None, block: Block | None) -> Array:
+    """Where ranks would share a KV head, they store the whole matrix and each uses its part."""
+    if split is None:
+        return np.zeros(np.shape(plan.tp_size), bool)
+    fewest = min((segment.units for segment in split.segments if segment.shared), default=np.inf)
+    return (plan.tp_size <= fewest) & ~routes_own_tokens(plan, block)
+
+
+def is_on_ep(plan: Any, parameter: Parameter) -> Array:
+    return (plan.ep_size > 1) & (parameter.role == "expert")
+
+
+def state_groups(plan: Any, on_ep: Array) -> tuple[Array, Array, Array]:
+    """How many ranks share one copy of a parameter's states, how many copies exist, and the ranks' stride."""
+    inner = np.where(on_ep, plan.ep_size, plan.tp_size)
+    holders = plan.dp_size * plan.cp_size * plan.tp_size // inner
+    shards = np.where(plan.zero_stage > 0, plan.dp_shard_size * plan.cp_size * plan.tp_size // inner, 1)
+    return shards, holders // shards, inner
+
+
+def local_shape(plan: Any, parameter: Parameter, block: Block | None) -> list[Array]:
+    """On the first tp and ep rank, before the states are sharded."""
+    shape: list[Array] = list(parameter.shape or (1,))
+    if split := parameter.split:
+        part = sum(-(-segment.size // plan.tp_size) for segment in split.segments)
+        shape[split.dim] = np.where(is_stored_split(plan, split, block), part, shape[split.dim])
+    if parameter.role == "expert":
+        shape[0] = shape[0] // plan.ep_size
+    return shape
+
+
+def shards_second_dim(parameter: Parameter, shape: list[Array], shards: Array) -> Array:
+    """FSDP2 pads the first dim to a multiple of the ranks, which would waste most of a few experts' room."""
+    if parameter.role != "expert" or len(shape) < 2:
+        return np.False_
+    return (shape[0] % shards != 0) & (shape[1] % shards == 0)

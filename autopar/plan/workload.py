@@ -1,0 +1,69 @@
+"""Everything that is given before a plan is chosen."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from autopar.config.job import Job
+from autopar.errors import InputError
+from autopar.graph.cache import graph_of
+from autopar.graph.records import ModelGraph
+from autopar.hardware.catalog import Hardware, hardware_of
+from autopar.models.spec import spec_of
+from autopar.plan.engines import Engine, engine_named
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    job: Job
+    graph: ModelGraph
+    hardware: Hardware
+    engine: Engine
+
+    @property
+    def seq_len(self) -> int:
+        return self.job.training.seq_len
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.job.training.global_batch_size
+
+    @cached_property
+    def refusals(self) -> dict[str, str]:
+        """The axes and options that this model cannot use, each with its reason."""
+        refusals = dict(self.graph.refusals)
+        spec = spec_of(self.job)
+        if spec is None:
+            return refusals
+        # A hook replaces autopar's own step, so what the trace found against that step does not apply.
+        hooked = (("tp", "cp", "ep") if spec.parallelize_fn else ()) + (("pp",) if spec.pipelining_fn else ())
+        for axis in ("dp", "tp", "cp", "ep", "pp"):
+            is_declared = axis in (spec.supported_axes or ())
+            if axis in hooked and is_declared:
+                refusals.pop(axis, None)
+            elif not is_declared and (axis in hooked or spec.supported_axes is not None):
+                refusals[axis] = f"ModelSpec {spec.name!r} does not list {axis} in supported_axes"
+        if spec.parallelize_fn:
+            reason = f"ModelSpec {spec.name!r} has its own parallelize_fn"
+            refusals |= dict.fromkeys(("sequence_parallel", "loss_parallel"), reason)
+        return refusals
+
+
+def workload_of(job: Job) -> Workload:
+    hardware, engine = hardware_of(job.cluster), engine_named(job.engine)
+    if job.training.precision == "fp8" and hardware.fp8_flops_per_s is None:
+        raise InputError(
+            f"training.precision is fp8, but {hardware.device} has no float8 units; "
+            "use bf16, or state cluster.fp8_tflops"
+        )
+    if job.accelerator.async_tp and not engine.has_async_tp:
+        raise InputError(
+            f"accelerator.async_tp is true, but engine {engine.name} cannot overlap tp traffic; "
+            "set it to false, or choose engine torchtitan or megatron"
+        )
+    graph = graph_of(job)
+    if graph.max_positions is not None and job.training.seq_len > graph.max_positions:
+        raise InputError(
+            f"training.seq_len is {job.training.seq_len}, but the model learns only {graph.max_positions} "
+            "positions; shorten it, or raise max_position_embeddings in model.config_overrides"
+        )
+    return Workload(job, graph, hardware, engine)

@@ -1,0 +1,114 @@
+"""Models, estimates and ranked plans, as the terminal shows them."""
+
+from typing import TYPE_CHECKING, Any
+
+from autopar.config.job import Job
+from autopar.cost.estimate import Estimate
+from autopar.plan.plan import Plan, plan_of
+from autopar.plan.workload import workload_of
+from autopar.report.terminal import say, show_table
+
+if TYPE_CHECKING:
+    from autopar.search.result import SearchResult
+
+
+def show_model(summary: dict[str, Any]) -> None:
+    say(f"{summary['architecture']} ({summary['model_type']}): {summary['parameters']:,} parameters\n")
+    show_table(
+        ("layer kind", ">count", ">parameters each"),
+        (
+            (
+                layer["kind"] + " (only on megatron)" * (not layer["built"]),
+                layer["count"],
+                f"{layer['parameters_each']:,}",
+            )
+            for layer in summary["layers"]
+        ),
+    )
+    say()
+    show_table(("role", ">parameters"), ((role, f"{size:,}") for role, size in summary["roles"].items()))
+    notes = [f"{name} is tied to {other}" for name, other in summary["tied"]]
+    notes += [f"No {axis}: {reason}" for axis, reason in summary["unsupported"].items()]
+    if notes:
+        say("\n" + "\n".join(notes))
+
+
+def show_estimate(job: Job, estimate: Estimate) -> None:
+    plan = plan_of(workload_of(job))
+    verdict = "fits" if estimate.fits else "DOES NOT FIT"
+    say(f"Plan: {'; '.join(filter(None, (plan.describe(), _details(plan))))}")
+    say(f"Step: {estimate.step_time_s:.4g} s, {estimate.tokens_per_s:,.0f} tokens/s, MFU {estimate.mfu:.1%}")
+    say(f"Memory: {estimate.peak_memory_gib:.4g} of {estimate.usable_memory_gib:.1f} usable GiB: {verdict}\n")
+    _show_breakdown("time", ">seconds", estimate.time_breakdown_s)
+    say()
+    _show_breakdown("memory", ">GiB", estimate.memory_breakdown_gib)
+    if len(estimate.stages) > 1:
+        say()
+        show_table(
+            (">pp rank", ">layers", ">ms a micro-batch", ">GiB"),
+            (
+                (rank, stage.layers, f"{1e3 * stage.micro_batch_s:.4g}", f"{stage.peak_memory_gib:.4g}")
+                for rank, stage in enumerate(estimate.stages)
+            ),
+        )
+
+
+def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
+    total = sum(items.values())
+    rows = (
+        (name.replace("_", " "), f"{value:.3g}", f"{value / total:.0%}")
+        for name, value in items.items()
+        if value
+    )
+    show_table((title, unit, ">share"), rows)
+
+
+def _details(plan: Plan) -> str:
+    words = []
+    if plan.zero_stage and plan.dp_size * plan.cp_size > 1:
+        words.append(
+            f"zero {plan.zero_stage}" + f" over {plan.dp_shard_size}" * (plan.dp_shard_size != plan.dp_size)
+        )
+    if plan.sequence_parallel:
+        words.append("sp")
+    if plan.cp_size > 1:
+        words.append(plan.cp_method)
+    if plan.pp_size > 1:
+        words.append(plan.pp_schedule + f" x{plan.pp_virtual_stages}" * (plan.pp_virtual_stages > 1))
+    return ", ".join(words)
+
+
+def show_search(job: Job, result: "SearchResult") -> None:
+    baseline = result.baseline and result.baseline.estimate.tokens_per_s
+    rows = []
+    for rank, ranked in enumerate(result.plans, 1):
+        plan, estimate = plan_of(workload_of(ranked.job)), ranked.estimate
+        degrees = (
+            plan.dp_size,
+            plan.tp_size,
+            plan.cp_size,
+            plan.ep_size,
+            plan.pp_size,
+            plan.micro_batch_size,
+        )
+        figures = (f"{estimate.tokens_per_s:,.0f}", f"{estimate.mfu:.1%}", f"{estimate.peak_memory_gib:.1f}")
+        gain = f"{estimate.tokens_per_s / baseline:.2f}x" if baseline else "-"
+        rows.append((rank, *degrees, _details(plan), plan.describe_recompute(), *figures, gain))
+    if rows:
+        headers = (">#", ">dp", ">tp", ">cp", ">ep", ">pp", ">mbs", "options", "recompute")
+        show_table((*headers, ">tokens/s", ">MFU", ">GiB", ">vs FSDP"), rows)
+        say()
+    for rank, ranked in enumerate(result.plans, 1):
+        if idle := job.cluster.nodes - ranked.job.cluster.nodes:
+            say(f"Plan {rank} leaves {idle} of the {job.cluster.nodes} nodes idle.")
+    if rows and not baseline:
+        say("Plain FSDP does not fit, or cannot divide this batch.")
+    say(f"Study {result.study}: {result.trials:,} trials. {_verdict(result)}")
+
+
+def _verdict(result: "SearchResult") -> str:
+    if result.optimal:
+        return "No untried plan can enter this list."
+    if result.gap is None:
+        return "No plan has fitted yet; raise --trials."
+    return f"Not proven: an untried plan may take up to {result.gap:.1%} less time than the best."

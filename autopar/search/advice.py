@@ -1,0 +1,71 @@
+"""When nothing fits: the nearest plan, its shortfall, and changes that were checked to help."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from autopar.config.job import MAX_DEVICES, Job
+from autopar.config.loading import with_values
+from autopar.cost.estimate import Estimate, price
+from autopar.errors import InputError, NoPlanFitsError
+from autopar.plan.plan import Plan, stated_choices
+from autopar.plan.rules import job_key
+from autopar.search.frontier import Frontier
+from autopar.search.space import Space, space_of
+
+_LAYOUTS_COMPARED = 12
+_TRIALS_FOR_A_FIT = 30
+_DOUBLINGS = 10
+
+
+def no_fit_error(job: Job, frontier: Frontier) -> NoPlanFitsError:
+    plan, estimate = min(_leanest(frontier), key=lambda pair: pair[1].peak_memory_gib)
+    name, size = max(estimate.memory_breakdown_gib.items(), key=lambda item: item[1])
+    fixes = list(_fixes(job)) or ["use devices with more memory, or a smaller model"]
+    return NoPlanFitsError(
+        f"no plan fits. The nearest ({plan.describe()}) needs {estimate.peak_memory_gib:.1f} GiB of the "
+        f"{estimate.usable_memory_gib:.1f} GiB that a device can use: "
+        f"{estimate.peak_memory_gib - estimate.usable_memory_gib:.3g} GiB short. "
+        f"Its largest part is {name.replace('_', ' ')}, at {size:.1f} GiB. To fit, do one of these:"
+        + "".join(f"\n  - {fix}" for fix in fixes)
+    )
+
+
+def _leanest(frontier: Frontier) -> Iterator[tuple[Plan, Estimate]]:
+    branch = next(branch for branch in frontier.branches if len(branch.bounds_s) and not branch.refusal)
+    assert branch.solver
+    for layout in np.argsort(branch.solver.layout_bounds.tensor_bytes, kind="stable")[:_LAYOUTS_COMPARED]:
+        for plan in branch.solver.leanest(layout):
+            yield plan, price(branch.workload, branch.workload.hardware, plan)
+
+
+def _fixes(job: Job) -> Iterator[str]:
+    stated = [job_key(key) for key in stated_choices(job)]
+    freed = [key for key in stated if has_a_fit(job, {key: None})]
+    yield from (f"set {key} to auto" for key in freed)
+    if len(stated) > 1 and not freed and has_a_fit(job, dict.fromkeys(stated)):
+        yield f"set all of {', '.join(stated)} to auto"
+    free_dp = {key: None for key in stated if key.startswith("accelerator.dp_")}
+    larger = (job.cluster.nodes << step for step in range(1, _DOUBLINGS + 1))
+    for nodes in (nodes for nodes in larger if nodes * job.cluster.devices_per_node <= MAX_DEVICES):
+        if has_a_fit(job, free_dp | {"cluster.nodes": nodes}):
+            yield f"raise cluster.nodes to {nodes}" + ", and leave dp free" * bool(free_dp)
+            break
+    for seq_len in (job.training.seq_len >> step for step in range(1, 5)):
+        if seq_len and has_a_fit(job, {"training.seq_len": seq_len}):
+            yield f"lower training.seq_len to {seq_len}"
+            break
+
+
+def has_a_fit(job: Job, changes: dict[str, Any]) -> bool:
+    try:
+        changed = with_values(job, changes)
+        space = space_of(changed)
+        frontier = Frontier(changed, Space(space.choices, space.node_counts[:1], ()), 1)
+    except InputError:
+        return False
+    branch = frontier.branches[0]
+    assert branch.solver
+    leanest = np.argsort(branch.solver.layout_bounds.tensor_bytes, kind="stable")[:_TRIALS_FOR_A_FIT]
+    return any(branch.solver.solve(layout).plan for layout in leanest if np.isfinite(branch.bounds_s[layout]))

@@ -1,0 +1,93 @@
+"""The ways to cut the layers into stages, as tables that every plan of a workload shares."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import combinations, product
+from math import comb
+
+import numpy as np
+
+from autopar.cost.parts import MODES
+from autopar.cost.ranks import layers_by_rank, with_ends
+from autopar.plan.schedules import Schedule, even_split
+
+MOST_LISTED = 2048  # where there are no more splits than this, all are tried
+Splits = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class RankRows:
+    """The distinct ranks among some splits."""
+
+    splits: np.ndarray  # [split, stage]
+    rank: np.ndarray
+    counts: np.ndarray
+    row_of: np.ndarray  # [split, rank]
+
+
+@lru_cache(maxsize=1024)
+def rank_rows(
+    schedule: Schedule, layer_units: tuple[int, ...], kinds: int, stated: Splits | None
+) -> RankRows:
+    splits = np.array(stated or candidate_splits(len(layer_units), schedule))
+    layers = layers_by_rank(schedule, splits, np.array(layer_units), kinds * MODES)
+    ranks = np.broadcast_to(np.arange(schedule.ranks), layers.shape[:2]).ravel()
+    layers = layers.reshape(len(ranks), *layers.shape[2:])
+    first, row_of = _distinct_rows(np.column_stack([ranks, layers.reshape(len(ranks), -1)]))
+    counts = with_ends(schedule, ranks[first], layers[first])
+    return RankRows(splits, ranks[first], counts, row_of.reshape(len(splits), -1))
+
+
+def lists_every_split(layers: int, stages: int) -> bool:
+    return comb(layers + 1, stages - 1) <= MOST_LISTED
+
+
+def candidate_splits(layers: int, schedule: Schedule) -> Splits:
+    """The even split first. Unless all are listed, the ends shrink and the stages between stay within a layer."""
+    stages = schedule.stages
+    splits = [even_split(layers, stages)]
+    if lists_every_split(layers, stages):
+        cuts = combinations(range(layers + 1), stages - 1)
+        splits += [tuple(b - a for a, b in zip((0, *cut), (*cut, layers), strict=True)) for cut in cuts]
+        return tuple(dict.fromkeys(splits))
+    size, middle = splits[0][1], np.arange(1, stages - 1)
+    on_head_rank = np.isin(middle, schedule.stages_by_rank[schedule.head_rank])
+    longer_first = (middle, middle[::-1], middle[np.argsort(on_head_rank, kind="stable")])
+    firsts, lasts = range(size - 2, size + 1), (0, size // 2, *range(size - 3, size + 1))
+    for first, last, order in product(firsts, lasts, longer_first):
+        each, longer = divmod(layers - first - last, max(stages - 2, 1))
+        if min(first, last) >= 0 and each > 0 and stages > 2:
+            sizes = np.array([first, *[each] * (stages - 2), last])
+            sizes[order[:longer]] += 1
+            splits.append(tuple(sizes.tolist()))
+    return tuple(dict.fromkeys(splits))
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The distinct runs of consecutive layers."""
+
+    layers: np.ndarray  # [run, unit]
+    ending_at: np.ndarray  # [boundary, length]: the run, or one past the last where there is none
+
+
+@lru_cache(maxsize=32)
+def runs_of(layer_units: tuple[int, ...], kinds: int, longest: int) -> Runs:
+    before = np.zeros((len(layer_units) + 1, kinds * MODES), np.int16)
+    before[np.arange(1, len(before)), layer_units] = 1
+    before = before.cumsum(0, dtype=np.int16)
+    ending_at = np.full((len(before), longest + 1), -1)
+    found: list[np.ndarray] = []
+    for length in range(min(longest + 1, len(before))):
+        runs = before[length:] - before[: len(before) - length]
+        first, place = _distinct_rows(runs)
+        ending_at[length:, length] = len(found) + place
+        found.extend(runs[first])
+    return Runs(np.array(found, float), np.where(ending_at < 0, len(found), ending_at))
+
+
+def _distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    packed = np.ascontiguousarray(table, np.int16)
+    rows = packed.view(np.dtype((np.void, packed.shape[1] * packed.itemsize))).ravel()
+    _, first, place = np.unique(rows, return_index=True, return_inverse=True)
+    return first, place
