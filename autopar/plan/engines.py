@@ -40,4 +40,4 @@ class Engine:
 @cache
 def engine_named(name: str) -> Engine:
     entry = read_packaged_yaml(Path(__file__).with_name("engines.yaml"))[name]
-    return Engine(name, **{key: tuple(v) if isinstance(v, list) else v for key, v in entry.items()})
+    return Engine(name, **entry | {key: tuple(v) for key, v in entry.items() if isinstance(v, list)})

@@ -89,7 +89,8 @@ def plan_of(workload: Workload) -> Plan:
 
 
 def resolve(workload: Workload, stated: dict[str, Any]) -> Plan:
-    values = dict.fromkeys(("tp_size", "cp_size", "ep_size", "pp_size", "micro_batch_size"), 1) | stated
+    ones = dict.fromkeys(("tp_size", "cp_size", "ep_size", "pp_size", "micro_batch_size"), 1)
+    values: dict[str, Any] = ones | stated
     _check(workload, values)
     values["dp_size"] = _dp_size(workload, values)
     values.setdefault(

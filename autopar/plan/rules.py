@@ -85,7 +85,8 @@ def _tensor(workload: Workload) -> Iterator[Rule]:
     engine, seq_len, vocab_size = workload.engine, workload.seq_len, workload.graph.vocab_size
     for block in workload.graph.blocks:
         if block.heads:
-            counts = f"{block.heads} heads and divide, or be a multiple of, its {block.kv_heads or block.heads} KV heads"
+            shared = block.kv_heads or block.heads
+            counts = f"{block.heads} heads and divide, or be a multiple of, its {shared} KV heads"
         else:
             counts = f"{block.units} {'heads or groups' if block.kind == 'mixer' else 'columns'}"
         yield Rule(f"tp must divide {block.path}'s {counts}", _allowed_by(block))
@@ -236,7 +237,8 @@ def explain(workload: Workload, rule: Rule, values: Mapping[str, Any], key: str 
         if legal
         else "No value is legal"
     )
-    return f"{job_key(key)} is {_show(values[key])}, but {rule.text}. {way_out}{f' (with {context})' * bool(context)}."
+    way_out += f" (with {context})" * bool(context)
+    return f"{job_key(key)} is {_show(values[key])}, but {rule.text}. {way_out}."
 
 
 def _show(value: Any) -> str:

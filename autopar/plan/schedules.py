@@ -57,7 +57,7 @@ class Schedule:
         return np.where((self.name == "gpipe") & (self.ranks > 1), micro_batches, 1)
 
     def in_flight(self, micro_batches: int) -> np.ndarray:
-        """[rank, moment, i]: micro-batches alive in the rank's i-th stage, at each moment that may be its peak."""
+        """[rank, moment, i]: micro-batches alive in the rank's i-th stage, whenever it may peak."""
         return _in_flight(self, micro_batches)
 
 
@@ -100,7 +100,7 @@ def _looped_in_flight(schedule: Schedule, m: int) -> np.ndarray:
 
 
 def even_split(layers: int, stages: int) -> tuple[int, ...]:
-    """Where layers do not divide, the last stage gets fewer for its head, then the first, then the later ones."""
+    """Where layers do not divide, the last stage gets fewer, then the first, then the later ones."""
     size, shorter = -(-layers // stages), -layers % stages
     order = [stages - 1, 0, *range(stages - 2, 0, -1)][:shorter]
     sizes = np.full(stages, size)

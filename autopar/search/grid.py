@@ -17,6 +17,12 @@ from autopar.plan.workload import Workload
 LAYOUT_KEYS = ("tp_size", "cp_size", "pp_size", "dp_size", "ep_size", "zero_stage", "dp_shard_size")
 DEGREE_KEYS = LAYOUT_KEYS[:5]
 _POINT_KEYS = ("cp_method", "sequence_parallel", "loss_parallel", "micro_batch_size")
+_INERT_VALUES: dict[str, Any] = {
+    "sequence_parallel": False,
+    "loss_parallel": False,
+    "pp_schedule": "1f1b",
+    "pp_virtual_stages": 1,
+}
 MAX_ROWS = 4_000_000
 Columns = dict[str, np.ndarray]
 
@@ -43,10 +49,10 @@ class Grid:
         return list(dict.fromkeys(self.choices.get(key) or domain(self.workload, key)))
 
     @cached_property
-    def stacks(self) -> list[tuple[str, ...]] | None:
-        """Each candidate's mode for every layer; None when the solver is to choose them."""
+    def stacks(self) -> list[tuple[str, ...] | None]:
+        """Each candidate's mode for every layer; a lone None when the solver is to choose them."""
         stated = self.choices.get("recompute")
-        return [modes_by_layer(self.workload, recompute) for recompute in stated] if stated else None
+        return [modes_by_layer(self.workload, recompute) for recompute in stated] if stated else [None]
 
     def splits(self, stages: int) -> list[tuple[int, ...]] | None:
         stated = self.choices.get("pp_split")
@@ -104,14 +110,15 @@ class Grid:
                 f"narrow it with lists of candidates, for {job_key(key)} for example"
             )
         joined = {name: np.repeat(column, len(values)) for name, column in columns.items()}
-        joined[key] = np.tile(values, count)
+        joined |= {key: np.tile(values, count), "parent": np.repeat(np.arange(count), len(values))}
         for rule in (*rules_of(self.workload), self._uses_every_device):
             if key in rule.keys and set(rule.keys) <= set(joined):
                 holds = np.broadcast_to(rule.holds(joined), joined[key].shape)
                 if not holds.any():
                     raise NoLegalPlanError(self._refusal(rule, joined))
                 joined = _rows(joined, holds)
-        return self._without_twins(joined, key)
+        parents = joined.pop("parent")
+        return self._without_twins(joined, parents, key)
 
     @cached_property
     def _uses_every_device(self) -> Rule:
@@ -132,20 +139,14 @@ class Grid:
         blamed = next((key for key in rule.keys if key in stated), None)
         return explain(self.workload, rule, {key: column[0] for key, column in columns.items()}, blamed)
 
-    def _without_twins(self, columns: Columns, key: str) -> Columns:
+    def _without_twins(self, columns: Columns, parents: np.ndarray, key: str) -> Columns:
         """Keep one value of a key where it has no effect, or where one is never worse."""
         owner = {"cp_method": "cp_size", "sequence_parallel": "tp_size", "loss_parallel": "tp_size"}.get(key)
         if key not in ("pp_schedule", "pp_virtual_stages") and owner is None:
             return columns
         is_inert = columns[owner or "pp_size"] == 1
-        others = np.stack(
-            [column for name, column in columns.items() if name != key and column.dtype.kind in "ib"]
-        )
-        is_first = np.append(True, (others[:, 1:] != others[:, :-1]).any(0))
-        inert_value = {"cp_method": columns[key], "pp_schedule": "1f1b", "pp_virtual_stages": 1}.get(
-            key, False
-        )
-        columns = columns | {key: np.where(is_inert, inert_value, columns[key])}
+        is_first = np.append(True, np.diff(parents) != 0)
+        columns = columns | {key: np.where(is_inert, _INERT_VALUES.get(key, columns[key]), columns[key])}
         has_winner = key == "loss_parallel" and key not in self.choices
         return _rows(columns, is_first | ~(is_inert | has_winner))
 
@@ -162,8 +163,8 @@ class Grid:
             known = domain(self.workload, key)
             if not set(self.values(key)) & set(known):
                 raise InputError(
-                    f"{job_key(key)} is {self.values(key)[0]}, which engine {self.workload.engine.name} does not "
-                    f"run. Legal values: {', '.join(known)}."
+                    f"{job_key(key)} is {self.values(key)[0]}, which engine {self.workload.engine.name} "
+                    f"does not run. Legal values: {', '.join(known)}."
                 )
         for split in self.choices.get("pp_split", ()):
             if fault := split_fault(self.workload, split.layers, len(split.layers)):

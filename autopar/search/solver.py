@@ -44,7 +44,7 @@ class Solver:
             units = unit_costs(self.workload, self.hardware, points)
             for pp_size in np.unique(points.pp_size).tolist():
                 rows = np.flatnonzero(points.pp_size[:, 0] == pp_size)
-                for stack in self.grid.stacks or [None]:
+                for stack in self.grid.stacks:
                     found = self._bounds(points, units, rows, stack)
                     np.minimum.at(time_s, owners[rows], found.time_s.min(1, initial=np.inf))
                     np.minimum.at(tensor_bytes, owners[rows], found.tensor_bytes.min(1, initial=np.inf))
@@ -72,7 +72,7 @@ class Solver:
     def solve(self, layout: int) -> Solution:
         points, _ = self.grid.points(np.array([layout]))
         units, rows = unit_costs(self.workload, self.hardware, points), np.arange(len(points))
-        stacks = self.grid.stacks or [None]
+        stacks = self.grid.stacks
         floors_s = np.stack([self._bounds(points, units, rows, stack).time_s for stack in stacks])
         best, cutoff_s, priced, is_exact = None, np.inf, 0, True
         for flat in np.argsort(floors_s, axis=None, kind="stable"):
@@ -100,7 +100,7 @@ class Solver:
         points, _ = self.grid.points(np.array([layout]))
         units, layers = unit_costs(self.workload, self.hardware, points), len(self.parts.of_layer)
         plans = []
-        for stack in self.grid.stacks or [("full",) * layers]:
+        for stack in (stated or ("full",) * layers for stated in self.grid.stacks):
             sizes = self._bounds(points, units, np.arange(len(points)), stack).tensor_bytes
             for flat in np.argsort(sizes, axis=None, kind="stable")[: min(3, np.isfinite(sizes).sum())]:
                 point, option = map(int, np.unravel_index(flat, sizes.shape))

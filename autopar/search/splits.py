@@ -43,7 +43,7 @@ def lists_every_split(layers: int, stages: int) -> bool:
 
 
 def candidate_splits(layers: int, schedule: Schedule) -> Splits:
-    """The even split first. Unless all are listed, the ends shrink and the stages between stay within a layer."""
+    """The even split first. Unless all are listed, the ends shrink and the rest stay within a layer."""
     stages = schedule.stages
     splits = [even_split(layers, stages)]
     if lists_every_split(layers, stages):

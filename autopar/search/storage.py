@@ -50,8 +50,8 @@ class Journal(BaseJournalBackend):
             entry = None
         if not isinstance(entry, dict) or "op_code" not in entry:
             raise InputError(
-                f"the study {self.path} is damaged at line {self._lines_read + 1}. Delete that line and those "
-                "after it to keep the earlier trials, or start another study with --study NAME."
+                f"the study {self.path} is damaged at line {self._lines_read + 1}. Delete that line "
+                "and those after it to keep the earlier trials, or start another study with --study NAME."
             )
         return entry
 
@@ -102,8 +102,9 @@ def open_storage(location: str | None, study_name: str) -> BaseStorage:
         try:
             return RDBStorage(location)
         except ImportError as error:
+            cause = one_line(error.__cause__ or error)
             raise InputError(
-                f"--storage {shown(location)} needs a database driver ({one_line(error.__cause__ or error)}). "
+                f"--storage {shown(location)} needs a database driver ({cause}). "
                 "For PostgreSQL, run: pip install 'psycopg[binary]'"
             ) from error
 
