@@ -1,0 +1,1 @@
+"""Applying a plan to a model."""

@@ -1,0 +1,1 @@
+"""Filling and saving the parts of tensors that ranks hold."""
