@@ -21,7 +21,9 @@ class Shard:
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor, is_primary: bool = True) -> "Shard":
-        return cls(name, tuple(tensor.shape), tensor, tuple(((0, size),) for size in tensor.shape), is_primary)
+        return cls(
+            name, tuple(tensor.shape), tensor, tuple(((0, size),) for size in tensor.shape), is_primary
+        )
 
     @property
     def local(self) -> Tensor:
@@ -33,7 +35,9 @@ class Shard:
         by_dim = [
             [
                 (slice(start, start + length), slice(stop - length, stop))
-                for (start, length), stop in zip(spans, accumulate(length for _, length in spans), strict=True)
+                for (start, length), stop in zip(
+                    spans, accumulate(length for _, length in spans), strict=True
+                )
                 if length
             ]
             for spans in self.spans

@@ -1,0 +1,188 @@
+"""The life of one local rank: the caller's surroundings, a process group, the call, and its outcome."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from autopar.errors import AutoparError, InputError
+
+if TYPE_CHECKING:
+    import torch
+
+BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
+_SCRIPT_MODULE = "__mp_main__"  # as in multiprocessing, so a script's main guard holds
+_TRACEBACK_FRAMES = 8
+_LINGER_S = 5.0
+
+_is_reading_script = False
+
+
+@dataclass(frozen=True)
+class Request:
+    call: bytes  # the pickled function and arguments, which may need `path` to load
+    world_size: int
+    device: str
+    timeout_s: float
+    environment: dict[str, str]
+    folder: str
+    path: list[str]
+    argv: list[str]
+    script: str | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    at_s: float  # on the machine's monotonic clock
+    pickled_error: bytes | None = None
+    is_timeout: bool = False
+
+    def as_error(self) -> AutoparError:
+        if self.pickled_error is not None:
+            with suppress(Exception):
+                return loads(self.pickled_error)
+        return AutoparError(self.message)
+
+
+def run_rank(request: Request, rank: int, store: str, supervisor: Connection) -> None:
+    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    try:
+        _adopt_surroundings(request, rank)
+        _join_group(request, rank, store)
+        function, args = loads(request.call, request.script)
+        result = pickle.dumps(function(*args))
+    except BaseException as error:
+        _report(supervisor, _failure(error, rank))
+        # Leaving now would break the peers' connections, and bury this error under theirs.
+        threading.Event().wait()
+    else:
+        import torch.distributed as dist
+
+        _report(supervisor, result)
+        # Peers may still be connecting to a new group; but one that waits in vain must fail soon.
+        supervisor.poll(_LINGER_S)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def select_device(device: str, local_rank: int) -> "torch.device":
+    import torch
+
+    if device == "cpu":
+        return torch.device("cpu")
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise InputError(
+            f"each local rank needs a CUDA device of its own, and this machine shows {count}; "
+            "run on the job's cluster, or set cluster.device=cpu"
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _die_with_supervisor() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _adopt_surroundings(request: Request, rank: int) -> None:
+    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    os.environ.clear()
+    os.environ.update(request.environment)
+    os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
+    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(request.world_size)))
+    os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback))
+    os.chdir(request.folder)
+    sys.path[:], sys.argv[:] = request.path, request.argv
+    sys.path_importer_cache.clear()
+    tempfile.tempdir = None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+def _join_group(request: Request, rank: int, store: str) -> None:
+    import torch
+    import torch.distributed as dist
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = cores // request.world_size
+    if (most := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threads = min(threads, int(most))
+    torch.set_num_threads(max(threads, 1))
+    select_device(request.device, rank)
+    dist.init_process_group(
+        BACKENDS[request.device],
+        store=dist.FileStore(store, request.world_size),
+        rank=rank,
+        world_size=request.world_size,
+        timeout=timedelta(seconds=request.timeout_s),
+    )
+
+
+def _report(supervisor: Connection, outcome: bytes | Failure) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    supervisor.send(outcome)
+
+
+def _failure(error: BaseException, rank: int) -> Failure:
+    at_s = time.monotonic()
+    if isinstance(error, AutoparError):
+        with suppress(Exception):
+            return Failure(str(error), at_s, pickle.dumps(error))
+        return Failure(str(error), at_s)
+    lines = traceback.format_exception(error, limit=-_TRACEBACK_FRAMES, chain=False)
+    is_timeout = isinstance(error, RuntimeError) and "timed out" in str(error).lower()
+    return Failure(f"rank {rank} failed:\n{''.join(lines).rstrip()}", at_s, is_timeout=is_timeout)
+
+
+def loads(pickled: bytes, script: str | None = None) -> Any:
+    """Unpickle. A rank reads the caller's `script` only for an object that was defined there."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module in ("__main__", _SCRIPT_MODULE):
+                module = "__main__"
+                if script and sys.modules[module].__name__ != _SCRIPT_MODULE:
+                    _read_script(script)
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(pickled)).load()
+
+
+class _ScriptStartsRanks(BaseException):
+    """A script without a main guard is read up to the line that starts ranks."""
+
+
+def stop_if_reading_script() -> None:
+    if _is_reading_script:
+        raise _ScriptStartsRanks
+
+
+def _read_script(path: str) -> None:
+    global _is_reading_script
+    module = sys.modules["__main__"] = sys.modules[_SCRIPT_MODULE] = ModuleType(_SCRIPT_MODULE)
+    module.__file__ = path
+    _is_reading_script = True
+    try:
+        with suppress(_ScriptStartsRanks):
+            exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    finally:
+        _is_reading_script = False

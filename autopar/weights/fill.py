@@ -1,0 +1,70 @@
+"""Copying blocks of whole tensors into the shards that hold them."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor, nn
+
+from autopar.errors import AutoparError
+from autopar.weights.shards import Index, Shard
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and buffer, under each of its names."""
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(
+        model.named_buffers(remove_duplicate=False)
+    )
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """Each name of a parameter or buffer, with the first name of the same tensor."""
+    seen: dict[int, str] = {}
+    return {name: seen.setdefault(id(tensor), name) for name, tensor in tensors_of(model).items()}
+
+
+def by_name(model: nn.Module, shards: Iterable[Shard]) -> dict[str, list[Shard]]:
+    """The shards that hold any element, checked against the unsharded model."""
+    tensors, first = tensors_of(model), first_names(model)
+    groups: dict[str, list[Shard]] = {}
+    for shard in shards:
+        if shard.name not in tensors or tuple(tensors[shard.name].shape) != tuple(shard.shape):
+            raise AutoparError(f"the model has no tensor {shard.name} of shape {list(shard.shape)}")
+        if shard.local.numel():
+            groups.setdefault(first[shard.name], []).append(shard)
+    return groups
+
+
+def overlaps(shard: Shard, block: Index) -> Iterator[tuple[Index, Index]]:
+    """The elements that a shard shares with a block of the whole: their index in the block, and in `local`."""
+    for whole, local in shard.boxes():
+        if (common := intersection(whole, block)) is not None:
+            yield moved(common, block), moved(common, whole, local)
+
+
+def intersection(first: Index, second: Index) -> Index | None:
+    common = tuple(
+        slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
+    )
+    return common if all(side.start < side.stop for side in common) else None
+
+
+def moved(index: Index, origin: Index, target: Index | None = None) -> Index:
+    """Where `index` lies once the corner of `origin` is moved to that of `target`, or to zero."""
+    shifts = [(target[dim].start if target else 0) - side.start for dim, side in enumerate(origin)]
+    return tuple(
+        slice(side.start + shift, side.stop + shift) for side, shift in zip(index, shifts, strict=True)
+    )
+
+
+def everything(shape: Iterable[int]) -> Index:
+    return tuple(slice(0, size) for size in shape)
+
+
+def shape_of(index: Index) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in index)
+
+
+def fill(shards: Iterable[Shard], values: Tensor, block: Index | None = None) -> None:
+    """Copy in `values`, which is the whole tensor or its `block`."""
+    for shard in shards:
+        for source, target in overlaps(shard, block or everything(shard.shape)):
+            shard.local[target].copy_(values[source])

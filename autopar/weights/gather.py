@@ -1,0 +1,132 @@
+"""Bringing the ranks' primary shards together on rank 0, a bounded piece at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autopar.errors import AutoparError
+from autopar.weights.fill import everything, intersection, moved, overlaps, shape_of
+from autopar.weights.ranks import as_bytes, from_first_rank, on_first_rank, own_rank, wire_device
+from autopar.weights.shards import Index, Shard
+
+PIECE_BYTES = 64 * 2**20
+
+
+@dataclass
+class _Whole:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    boxes: list[tuple[int, Index]] = field(default_factory=list)  # with the rank that holds each
+
+
+def gather_whole(shards: list[Shard]) -> dict[str, Tensor]:
+    """The whole tensors on rank 0's CPU; empty on the other ranks. Collective."""
+    gatherer = Gatherer(shards)
+    tensors = {name: gatherer.whole(name) for name in gatherer.wholes}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+class Gatherer:
+    """Every rank builds one, and then asks for the same names in the same order."""
+
+    def __init__(self, shards: list[Shard], piece_bytes: int = PIECE_BYTES) -> None:
+        self._piece_bytes = piece_bytes
+        self._primary: dict[str, list[Shard]] = {}
+        held = []
+        for shard in shards:
+            boxes = [whole for whole, _ in shard.boxes()] if shard.is_primary else []
+            held.append((shard.name, _Whole(tuple(shard.shape), shard.local.dtype), boxes))
+            if boxes:
+                self._primary.setdefault(shard.name, []).append(shard)
+        wholes, fault = _catalogue(on_first_rank(held))
+        bare = {name: _Whole(whole.shape, whole.dtype) for name, whole in wholes.items()}
+        bare, fault = from_first_rank((bare, fault))
+        if fault:
+            raise AutoparError(fault)
+        self.wholes: dict[str, _Whole] = wholes or bare
+
+    def whole(self, name: str) -> Tensor | None:
+        whole = self.wholes[name]
+        tensor = torch.empty(whole.shape, dtype=whole.dtype) if own_rank() == 0 else None
+        done = 0
+        for piece in self.pieces(name):
+            assert tensor is not None
+            tensor.view(-1)[done : done + piece.numel()] = piece.view(-1)
+            done += piece.numel()
+        return tensor
+
+    def pieces(self, name: str) -> Iterator[Tensor]:
+        """On rank 0, the tensor's elements in order. The others send theirs while they exhaust this."""
+        whole = self.wholes[name]
+        for block in blocks(everything(whole.shape), self._piece_bytes // whole.dtype.itemsize):
+            own = [
+                (within, shard.local[local])
+                for shard in self._primary.get(name, [])
+                for within, local in overlaps(shard, block)
+            ]
+            if own_rank() != 0:
+                for _, part in own:
+                    dist.send(as_bytes(part.to(wire_device()).contiguous()), dst=0)
+                continue
+            piece = torch.empty(shape_of(block), dtype=whole.dtype)
+            for within, part in own:
+                piece[within].copy_(part)
+            for rank, box in whole.boxes:
+                if rank != 0 and (common := intersection(box, block)) is not None:
+                    part = torch.empty(shape_of(common), dtype=whole.dtype, device=wire_device())
+                    dist.recv(as_bytes(part), src=rank)
+                    piece[moved(common, block)].copy_(part)
+            yield piece
+
+
+def blocks(index: Index, most_elements: int) -> Iterator[Index]:
+    """Cut a block into runs of consecutive elements, in order."""
+    shape = shape_of(index)
+    if math.prod(shape) <= max(most_elements, 1):
+        yield from [index] if math.prod(shape) else []
+        return
+    rows = most_elements // math.prod(shape[1:])
+    for start in range(index[0].start, index[0].stop, max(rows, 1)):
+        first = slice(start, min(start + max(rows, 1), index[0].stop))
+        for rest in [index[1:]] if rows else blocks(index[1:], most_elements):
+            yield (first, *rest)
+
+
+def _catalogue(by_rank: list[list[tuple[str, _Whole, list[Index]]]]) -> tuple[dict[str, _Whole], str | None]:
+    wholes: dict[str, _Whole] = {}
+    for rank, held in enumerate(by_rank):
+        for name, seen, boxes in held:
+            whole = wholes.setdefault(name, seen)
+            if (whole.shape, whole.dtype) != (seen.shape, seen.dtype):
+                return {}, f"the ranks disagree on the shape or dtype of {name}"
+            whole.boxes += [(rank, box) for box in boxes]
+    for name, whole in wholes.items():
+        if fault := coverage_fault(whole.shape, [box for _, box in whole.boxes]):
+            return {}, f"the primary shards of {name} {fault}"
+    return wholes, None
+
+
+def coverage_fault(shape: tuple[int, ...], boxes: Iterable[Index]) -> str | None:
+    """How the boxes fail to hold each element once. Counts on the grid that their edges make."""
+    boxes = list(boxes)
+    edges = [
+        sorted({0, size, *(edge for box in boxes for edge in (box[dim].start, box[dim].stop))})
+        for dim, size in enumerate(shape)
+    ]
+    if any(along[0] < 0 or along[-1] > size for along, size in zip(edges, shape, strict=True)):
+        return f"reach outside its shape {list(shape)}"
+    cells = [{edge: cell for cell, edge in enumerate(along)} for along in edges]
+    counts = np.zeros([len(along) - 1 for along in edges], dtype=np.int32)
+    for box in boxes:
+        counts[
+            tuple(slice(cell[side.start], cell[side.stop]) for cell, side in zip(cells, box, strict=True))
+        ] += 1
+    for cell in np.argwhere(counts != 1):
+        element = [along[position] for along, position in zip(edges, cell, strict=True)]
+        return f"hold element {element} {counts[tuple(cell)]} times, not once"
+    return None

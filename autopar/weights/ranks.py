@@ -1,0 +1,38 @@
+"""The default process group as the weights need it; without one, this process is the only rank."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def wire_device() -> torch.device:
+    """Where a tensor must lie to be sent."""
+    if dist.is_initialized() and "nccl" in dist.get_backend():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor that every backend can send, whatever its dtype."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+def from_first_rank(value: Any) -> Any:
+    box = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+def on_first_rank(value: Any) -> list[Any]:
+    """Every rank's value on rank 0, and nothing on the others."""
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size() if own_rank() == 0 else None
+    dist.gather_object(value, values, dst=0)
+    return values or []
