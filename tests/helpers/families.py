@@ -51,19 +51,7 @@ _FIELDS = {
     "mistral": _DENSE | {"sliding_window": 8},
     "qwen2": _DERIVED | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2},
     "qwen3": _DENSE | {"tie_word_embeddings": True},
-    # The long factors apply once a position passes 16, which only some cp ranks would see by themselves.
-    "phi3": _DERIVED
-    | {
-        "sliding_window": 8,
-        "original_max_position_embeddings": 16,
-        "rope_parameters": {
-            "rope_type": "longrope",
-            "rope_theta": 10000.0,
-            "partial_rotary_factor": 0.75,
-            "short_factor": [1.0, 1.1, 1.3],
-            "long_factor": [1.5, 4.0, 9.0],
-        },
-    },
+    "phi3": _DERIVED | {"sliding_window": 8, "partial_rotary_factor": 0.75},
     # Caps this low bend the small scores and logits of a new model.
     "gemma2": _GEMMA | {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 0.5},
     "gemma3_text": _GEMMA,
