@@ -33,6 +33,10 @@ class Pipeline:
     def in_flight(self) -> np.ndarray:
         return self.schedule.in_flight(self.micro_batches)
 
+    @cached_property
+    def fill_shares(self) -> tuple[Array, Array]:
+        return self.schedule.fill_shares(self.micro_batches)
+
     def times_s(self, counts: np.ndarray, extra_s: Array = 0.0) -> tuple[np.ndarray, np.ndarray]:
         """Each rank's own time, and the time that it makes every rank wait; see `step_s`."""
         units, point = self.units, self.point
@@ -40,6 +44,7 @@ class Pipeline:
         parts = held.sum(2)
         return rank_times_s(
             self.schedule,
+            self.fill_shares,
             self.engine,
             self.micro_batches,
             held.reshape(len(held), -1) @ units.micro_s[point].ravel() + extra_s,
@@ -85,6 +90,7 @@ def heaviest_mode(counts: np.ndarray) -> np.ndarray:
 
 def rank_times_s(
     schedule: Schedule,
+    fill_shares: tuple[Array, Array],
     engine: Engine,
     micro_batches: Array,
     micro_s: Array,
@@ -93,7 +99,7 @@ def rank_times_s(
     send_s: Array,
 ) -> tuple[Array, Array]:
     """For a rank whose stages take `micro_s` on one micro-batch, `weight_grad_s` of it for weights."""
-    share, weight_share = schedule.fill_shares(micro_batches)
+    share, weight_share = fill_shares
     sends_s = 2 * schedule.virtual_stages * send_s
     busy_s = micro_s + sends_s * (1 - engine.pp_overlap)
     wait_s = share * (micro_s - weight_grad_s + sends_s) + weight_share * weight_grad_s

@@ -1,27 +1,22 @@
 """The price of each unit (a part under one recomputation mode) at each point. A plan adds them up."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 
-from autopar.cost.elementwise import Elementwise, SavedTensors
-from autopar.cost.mixing import Attentions, Scans
+from autopar.cost.ops import SHAPES_THE_WORK, OpCosts
 from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points
-from autopar.cost.products import Products
 from autopar.cost.states import FP32, States, states
 from autopar.cost.traffic import Traffic, traffic
 from autopar.cost.work import Work, redone_selectively
-from autopar.graph.records import LOGITS, STREAM
+from autopar.graph.records import STREAM
 from autopar.hardware.catalog import Hardware
 from autopar.hardware.collectives import Array, Group
 from autopar.plan.sharding import work_ways
 from autopar.plan.workload import Workload
 
-_SHAPES_THE_WORK = ("micro_batch_size", "tp_size", "cp_size", "ep_size", "sequence_parallel", "loss_parallel")
-LOSS_CHUNK_LOGITS = 1 << 24  # autopar's own loss upcasts this many at a time
-COMPILED_LOSS_PASSES = 4
 Items = dict[str, np.ndarray]
 
 
@@ -48,7 +43,7 @@ class UnitCosts:
 
     @cached_property
     def micro_s(self) -> np.ndarray:
-        return np.sum(np.broadcast_arrays(*self.micro_items_s.values()), axis=0)
+        return np.asarray(sum(self.micro_items_s.values()))
 
     @cached_property
     def step_s(self) -> np.ndarray:
@@ -59,32 +54,65 @@ class UnitCosts:
         return np.sum(list(self.held_items_bytes.values()), axis=0)
 
 
-@lru_cache(maxsize=64)
-def _tables(workload: Workload) -> tuple[Products, Attentions, Scans, Elementwise, SavedTensors]:
-    return (
-        Products(workload),
-        Attentions(workload),
-        Scans(workload),
-        Elementwise(workload),
-        SavedTensors(workload),
+def unit_costs(
+    workload: Workload, hardware: Hardware, points: Points, ops: OpCosts | None = None
+) -> UnitCosts:
+    """`hardware` is the workload's, or a calibration of it. Calls that share `ops` share its results."""
+    parts, engine, size = parts_of(workload), workload.engine, workload.graph.element_bytes
+    distinct, place = points.distinct(*SHAPES_THE_WORK, "cp_method")
+    work = (ops or OpCosts(workload, hardware)).at(distinct)
+    loss = work.pop("loss")
+    links, total = traffic(workload, hardware, distinct, work), sum(work.values(), Work())
+    items_s, forward_s, backward_s = _times(workload, hardware, work, total, links)
+    micro_items_s = {name: item[place] for name, item in items_s.items()}
+    boundary, activations = (figure[place] for figure in _activations(workload, distinct, total, links, loss))
+
+    own = states(workload, hardware, points)
+    dp_micro_s, dp_step_s = _dp_exposed(
+        workload, points, own, forward_s[place], backward_s[place], micro_items_s["recompute"]
+    )
+    micro_batches = workload.global_batch_size // (points.dp_size * points.micro_batch_size)
+    stays, is_gathered = _weights_stay(points), _is_gathered(workload, points)
+    accumulates = FP32 * own.whole_gradients * (is_gathered & (points.pp_size > 1))
+    # A gradient is computed whole, then copied into the buffer that is reduced.
+    transit = own.whole_gradients * (size + FP32 * (points.pp_size == 1)) * is_gathered
+    transit = np.maximum(transit, own.largest_gradient * size)
+    scratch = np.maximum(total.scratch_bytes[place] + transit, loss.scratch_bytes[place])
+    # Backward rebuilds what recomputation dropped, one layer at a time.
+    backward_bytes = scratch[..., None] + activations[..., :1] - activations
+    is_reduced_last = engine.shards_master_weights & ((micro_batches == 1) | (points.pp_size > 1))
+    pipeline = Group.of(hardware, points.pp_size, points.dp_size * points.cp_size * points.tp_size)
+    tied = any(parameter.tied_to and parameter.trainable for parameter in workload.graph.head.parameters)
+    tied_s = tied * 2 * pipeline.send_s(own.gradient_bytes[:, parts.head, None])
+    everyone = Group.of(hardware, np.full(1, hardware.devices), 1)
+    return UnitCosts(
+        micro_items_s=micro_items_s | {"dp": dp_micro_s},
+        step_items_s={"dp": dp_step_s, "optimizer": own.update_s},
+        weight_grad_s=total.weight_grad_s[place],
+        held_items_bytes={
+            "parameters": own.parameter_bytes,
+            "gradients": own.gradient_bytes + accumulates,
+            "optimizer_states": own.optimizer_bytes,
+            "gathered_weights": own.whole_weight_bytes * (is_gathered & stays),
+        },
+        first_gradient_bytes=own.gradient_bytes * is_reduced_last,
+        activation_bytes=activations,
+        logit_bytes=loss.kept_bytes[place, parts.head],
+        # The next part's weights are fetched while this one's are in use.
+        gathered_bytes=2 * own.whole_weight_bytes * (is_gathered & ~stays),
+        backward_bytes=backward_bytes * (np.arange(parts.count) != parts.embedding)[:, None],
+        final_bytes=transit,
+        micro_batches=micro_batches[:, 0],
+        boundary_bytes=boundary[:, 0],
+        send_s=pipeline.send_s(boundary)[:, 0],
+        fixed_s=(tied_s + 2 * everyone.all_reduce_s(FP32))[:, 0],
     )
 
 
-def unit_costs(workload: Workload, hardware: Hardware, points: Points) -> UnitCosts:
-    """`hardware` is the workload's, or a calibration of it."""
-    parts, engine, graph = parts_of(workload), workload.engine, workload.graph
-    is_layer = np.arange(parts.count) < parts.layer_kinds
-    is_head = np.arange(parts.count) == parts.head
-    work, links, loss = _work(workload, hardware, points)
-    total = sum(work.values(), Work())
-    micro_batches = workload.global_batch_size // (points.dp_size * points.micro_batch_size)
-
-    def by_mode(none: Array, selective: Array, full: Array) -> np.ndarray:
-        """Only layers are recomputed."""
-        return np.stack(
-            np.broadcast_arrays(none, *(np.where(is_layer, x, none) for x in (selective, full))), -1
-        )
-
+def _times(
+    workload: Workload, hardware: Hardware, work: dict[str, Work], total: Work, links: dict[str, Traffic]
+) -> tuple[Items, np.ndarray, np.ndarray]:
+    """One micro-batch's items but for dp, and how long its forward and its backward take."""
     launch_s = hardware.efficiency.launch_s
     forward_s = total.forward_s + sum(link.forward_s for link in links.values())
     backward_s = total.input_grad_s + total.weight_grad_s + sum(link.backward_s for link in links.values())
@@ -95,99 +123,31 @@ def unit_costs(workload: Workload, hardware: Hardware, points: Points) -> UnitCo
     selective_s = np.minimum(
         total.selective_s + redone_selectively(workload) * resent_s, total.full_s + resent_s
     )
-    recompute_s = by_mode(0.0, selective_s, total.full_s + resent_s)
-    forward_s, backward_s = forward_s + forward_wait_s, backward_s + backward_wait_s
+    recompute_s = _by_mode(workload, 0.0, selective_s, total.full_s + resent_s)
+    items = {name: item.total_s[..., None] for name, item in work.items()}
+    items |= {"launch": (forward_wait_s + backward_wait_s)[..., None], "recompute": recompute_s}
+    items |= {axis: (link.forward_s + link.backward_s)[..., None] for axis, link in links.items()}
+    return items, forward_s + forward_wait_s, backward_s + backward_wait_s
 
-    own = states(workload, hardware, points)
-    dp_micro_s, dp_step_s = _dp_exposed(workload, points, own, forward_s, backward_s, recompute_s)
-    micro_items = {name: item.total_s[..., None] for name, item in work.items()}
-    micro_items |= {"launch": (forward_wait_s + backward_wait_s)[..., None], "recompute": recompute_s}
-    micro_items |= {axis: (link.forward_s + link.backward_s)[..., None] for axis, link in links.items()}
 
-    stream_ways, _ = work_ways(points, None, STREAM)
-    boundary = (
-        points.micro_batch_size * workload.seq_len / stream_ways * graph.hidden_size * graph.element_bytes
-    )
-    kept = total.kept_bytes + sum(link.kept_bytes for link in links.values()) + is_head * loss.kept_bytes
+def _activations(
+    workload: Workload, points: Points, total: Work, links: dict[str, Traffic], loss: Work
+) -> tuple[np.ndarray, np.ndarray]:
+    """One micro-batch's bytes between two layers, and those that each unit keeps for backward."""
+    tokens = points.micro_batch_size * workload.seq_len / work_ways(points, None, STREAM)[0]
+    boundary = tokens * workload.graph.hidden_size * workload.graph.element_bytes
+    kept = total.kept_bytes + sum(link.kept_bytes for link in links.values()) + loss.kept_bytes
     keeps = redone_selectively(workload)
     selective = total.selective_bytes + keeps * boundary + (1 - keeps) * links["cp"].kept_bytes
     full = np.minimum(boundary, kept)
-    activations = by_mode(kept, np.clip(selective, full, kept), full)
-
-    stays, is_gathered = _weights_stay(workload, points), _is_gathered(workload, points)
-    accumulates = FP32 * own.whole_gradients * (is_gathered & (points.pp_size > 1))
-    # A gradient is computed whole, then copied into the buffer that is reduced.
-    transit = own.whole_gradients * (graph.element_bytes + FP32 * (points.pp_size == 1)) * is_gathered
-    transit = np.maximum(transit, own.largest_gradient * graph.element_bytes)
-    scratch = np.maximum(total.scratch_bytes + transit, is_head * loss.scratch_bytes)
-    is_reduced_last = engine.shards_master_weights & ((micro_batches == 1) | (points.pp_size > 1))
-    pipeline = Group.of(hardware, points.pp_size, points.dp_size * points.cp_size * points.tp_size)
-    tied = any(parameter.tied_to and parameter.trainable for parameter in graph.head.parameters)
-    tied_s = tied * 2 * pipeline.send_s(own.gradient_bytes[:, parts.head, None])
-    everyone = Group.of(hardware, np.full(1, hardware.devices), 1)
-    return UnitCosts(
-        micro_items_s=micro_items | {"dp": dp_micro_s},
-        step_items_s={"dp": dp_step_s, "optimizer": own.update_s},
-        weight_grad_s=total.weight_grad_s,
-        held_items_bytes={
-            "parameters": own.parameter_bytes,
-            "gradients": own.gradient_bytes + accumulates,
-            "optimizer_states": own.optimizer_bytes,
-            "gathered_weights": own.whole_weight_bytes * (is_gathered & stays),
-        },
-        first_gradient_bytes=own.gradient_bytes * is_reduced_last,
-        activation_bytes=activations,
-        logit_bytes=loss.kept_bytes[:, 0],
-        # The next part's weights are fetched while this one's are in use.
-        gathered_bytes=2 * own.whole_weight_bytes * (is_gathered & ~stays),
-        backward_bytes=(scratch[..., None] + kept[..., None] - activations) * (is_layer | is_head)[:, None],
-        final_bytes=transit,
-        micro_batches=micro_batches[:, 0],
-        boundary_bytes=boundary[:, 0],
-        send_s=pipeline.send_s(boundary)[:, 0],
-        fixed_s=(tied_s + 2 * everyone.all_reduce_s(FP32))[:, 0],
-    )
+    return boundary, _by_mode(workload, kept, np.clip(selective, full, kept), full)
 
 
-def _work(
-    workload: Workload, hardware: Hardware, points: Points
-) -> tuple[dict[str, Work], dict[str, Traffic], Work]:
-    distinct, place = points.distinct(*_SHAPES_THE_WORK, "cp_method")
-    products, attentions, scans, elementwise, saved = (
-        table.price(distinct, hardware) for table in _tables(workload)
-    )
-    loss = _loss(workload, hardware, distinct)
+def _by_mode(workload: Workload, none: Array, selective: Array, full: Array) -> np.ndarray:
+    """Only layers are recomputed."""
     parts = parts_of(workload)
-    is_head = np.arange(parts.count) == parts.head
-    timed_loss = Work(forward_s=loss.forward_s * is_head, input_grad_s=loss.input_grad_s * is_head)
-    work = {
-        "matmul": products,
-        "attention": attentions + scans,
-        "elementwise": elementwise + saved + timed_loss,
-    }
-    links = traffic(workload, hardware, distinct, work)
-    return (
-        {name: item.take(place) for name, item in work.items()},
-        {axis: Traffic(*(figure[place] for figure in vars(link).values())) for axis, link in links.items()},
-        Work(kept_bytes=loss.kept_bytes[place], scratch_bytes=loss.scratch_bytes[place]),
-    )
-
-
-def _loss(workload: Workload, hardware: Hardware, points: Points) -> Work:
-    graph, engine = workload.graph, workload.engine
-    tokens, width = work_ways(points, None, LOGITS)
-    logits = points.micro_batch_size * workload.seq_len / tokens * graph.vocab_size / width
-    heads = 1 + graph.mtp_layers * engine.builds_mtp
-    is_compiled = workload.job.training.compile and engine.loss_scratch_bytes > 0
-    passes = COMPILED_LOSS_PASSES if is_compiled else engine.loss_passes
-    kept, scratch = (0, 0) if is_compiled else (engine.loss_kept_bytes, engine.loss_scratch_bytes)
-    each_way_s = heads * logits * graph.element_bytes * passes / 2 / hardware.achieved_bytes_per_s
-    return Work(
-        forward_s=each_way_s,
-        input_grad_s=each_way_s,
-        kept_bytes=heads * logits * (graph.element_bytes + kept),
-        scratch_bytes=logits * (graph.element_bytes + scratch) + FP32 * np.minimum(logits, LOSS_CHUNK_LOGITS),
-    )
+    is_layer = np.arange(parts.count) < parts.layer_kinds
+    return np.stack(np.broadcast_arrays(none, *(np.where(is_layer, x, none) for x in (selective, full))), -1)
 
 
 def _is_gathered(workload: Workload, points: Points) -> np.ndarray:
@@ -195,7 +155,7 @@ def _is_gathered(workload: Workload, points: Points) -> np.ndarray:
     return workload.engine.shards_master_weights | (points.zero_stage == 3)
 
 
-def _weights_stay(workload: Workload, points: Points) -> np.ndarray:
+def _weights_stay(points: Points) -> np.ndarray:
     return (points.pp_size > 1) | (points.zero_stage == 2)
 
 

@@ -40,9 +40,6 @@ class Work:
             *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
-    def take(self, rows: np.ndarray) -> "Work":
-        return Work(*(value[rows] for value in vars(self).values()))
-
 
 class Table:
     """Ops or saved tensors from all parts, as rows of figures that broadcast against points."""

@@ -39,12 +39,13 @@ def bounds(
         units.step_s[rows],
     )
     held, sizes = units.held_bytes[rows], units.activation_bytes[rows]
+    shares = schedules.fill_shares(m)
 
     def times_s(counts: np.ndarray, extra_s: Array = 0.0) -> tuple[Array, Array]:
         sums = (figure @ counts[:, None] for figure in (micro_s, weight_s, once_s))
         micro, weight, once = sums
         return rank_times_s(
-            schedules, engine, m, micro + extra_s, weight, once + units.fixed_s[rows, None], send_s
+            schedules, shares, engine, m, micro + extra_s, weight, once + units.fixed_s[rows, None], send_s
         )
 
     # The average rank. Each of its stages holds at least `fewest` micro-batches at once.

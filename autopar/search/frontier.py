@@ -10,6 +10,7 @@ import numpy as np
 from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.estimate import model_flops
+from autopar.cost.ops import OpCosts
 from autopar.hardware.catalog import Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.workload import Workload, workload_of
@@ -24,8 +25,8 @@ Key = tuple[int, ...]  # a trial's values for TRIAL_KEYS
 class Branch:
     """The layouts on one number of nodes. They are listed and bounded only if they may matter."""
 
-    def __init__(self, workload: Workload, space: Space) -> None:
-        self.workload, self.space = workload, space
+    def __init__(self, workload: Workload, space: Space, ops: OpCosts) -> None:
+        self.workload, self.space, self.ops = workload, space, ops
         self.prefix = (workload.hardware.nodes,)
         self.is_bounded = False
         self.refusal: NoLegalPlanError | None = None
@@ -37,7 +38,7 @@ class Branch:
     @cached_property
     def solver(self) -> Solver | None:
         try:
-            return Solver(Grid(self.workload, self.space.choices), self.workload.hardware)
+            return Solver(Grid(self.workload, self.space.choices), self.workload.hardware, self.ops)
         except NoLegalPlanError as refusal:
             self.refusal = refusal
             return None
@@ -122,6 +123,7 @@ class Frontier:
     def __init__(self, job: Job, space: Space, top: int) -> None:
         self.top = top
         self.workload = workload_of(job)
+        self._ops = OpCosts(self.workload, self.workload.hardware)
         self.branches = [self._branch(space, nodes) for nodes in space.node_counts]
         for nodes in space.fallback_node_counts:
             if any(self._is_legal(branch) for branch in self.branches):
@@ -140,9 +142,11 @@ class Frontier:
     def _branch(self, space: Space, nodes: int) -> Branch:
         whole = self.workload
         if nodes == whole.hardware.nodes:
-            return Branch(whole, space)
+            return Branch(whole, space, self._ops)
         job = with_values(whole.job, {"cluster.nodes": nodes})
-        return Branch(replace(whole, job=job, hardware=replace(whole.hardware, nodes=nodes)), space)
+        return Branch(
+            replace(whole, job=job, hardware=replace(whole.hardware, nodes=nodes)), space, self._ops
+        )
 
     @staticmethod
     def _is_legal(branch: Branch) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from autopar.config.choices import RECOMPUTE_MODES
 from autopar.cost.estimate import tensor_limit_bytes
+from autopar.cost.ops import OpCosts
 from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points
 from autopar.cost.ranks import Pipeline
@@ -30,9 +31,9 @@ class Solution:
 
 
 class Solver:
-    def __init__(self, grid: Grid, hardware: Hardware) -> None:
+    def __init__(self, grid: Grid, hardware: Hardware, ops: OpCosts) -> None:
         self.grid, self.workload, self.hardware = grid, grid.workload, hardware
-        self.parts = parts_of(self.workload)
+        self.parts, self.ops = parts_of(self.workload), ops
         self.limit_bytes = tensor_limit_bytes(self.workload, hardware)
 
     @cached_property
@@ -41,7 +42,7 @@ class Solver:
         by_pp = np.argsort(self.grid.layouts["pp_size"], kind="stable")
         for start in range(0, len(by_pp), _LAYOUTS_AT_ONCE):
             points, owners = self.grid.points(by_pp[start : start + _LAYOUTS_AT_ONCE])
-            units = unit_costs(self.workload, self.hardware, points)
+            units = unit_costs(self.workload, self.hardware, points, self.ops)
             for pp_size in np.unique(points.pp_size).tolist():
                 rows = np.flatnonzero(points.pp_size[:, 0] == pp_size)
                 for stack in self.grid.stacks:
@@ -71,7 +72,7 @@ class Solver:
 
     def solve(self, layout: int) -> Solution:
         points, _ = self.grid.points(np.array([layout]))
-        units, rows = unit_costs(self.workload, self.hardware, points), np.arange(len(points))
+        units, rows = unit_costs(self.workload, self.hardware, points, self.ops), np.arange(len(points))
         stacks = self.grid.stacks
         floors_s = np.stack([self._bounds(points, units, rows, stack).time_s for stack in stacks])
         best, cutoff_s, priced, is_exact = None, np.inf, 0, True
@@ -98,7 +99,7 @@ class Solver:
     def leanest(self, layout: int) -> list[Plan]:
         """The layout's plans that are likely to need the least memory."""
         points, _ = self.grid.points(np.array([layout]))
-        units, layers = unit_costs(self.workload, self.hardware, points), len(self.parts.of_layer)
+        units, layers = unit_costs(self.workload, self.hardware, points, self.ops), len(self.parts.of_layer)
         plans = []
         for stack in (stated or ("full",) * layers for stated in self.grid.stacks):
             sizes = self._bounds(points, units, np.arange(len(points)), stack).tensor_bytes

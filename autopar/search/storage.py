@@ -18,6 +18,7 @@ from autopar.graph.cache import digest
 DEFAULT_FOLDER = "studies"
 IN_MEMORY = "memory"
 _LOCK_TIMEOUT_S = 60
+_FIRST_BYTES = b'{"op_code"'
 
 
 class Journal(BaseJournalBackend):
@@ -36,6 +37,8 @@ class Journal(BaseJournalBackend):
         with self.path.open("rb") as file:
             file.seek(self._bytes_read)
             for line in file:
+                if not self._bytes_read and not _FIRST_BYTES.startswith(line[: len(_FIRST_BYTES)]):
+                    raise InputError(f"{self.path} is not a journal; choose another place with --storage")
                 if not line.endswith(b"\n"):  # being written, or torn by a kill
                     return
                 entry = self._parse(line)
@@ -123,4 +126,4 @@ def database_errors(location: str | None) -> Iterator[None]:
 
 def shown(location: str) -> str:
     """Without its password."""
-    return re.sub(r"(://[^:/@\s]*:)[^@\s]*@", r"\1***@", os.fspath(location))
+    return re.sub(r"(://[^:/@\s]*:)\S*@", r"\1***@", os.fspath(location))

@@ -1,0 +1,84 @@
+"""The work of every op in each part. It depends on few of a plan's keys, so plans share it."""
+
+from dataclasses import fields
+from functools import lru_cache
+
+import numpy as np
+
+from autopar.cost.elementwise import Elementwise, SavedTensors
+from autopar.cost.mixing import Attentions, Scans
+from autopar.cost.parts import parts_of
+from autopar.cost.points import Points
+from autopar.cost.products import Products
+from autopar.cost.states import FP32
+from autopar.cost.work import Work
+from autopar.graph.records import LOGITS
+from autopar.hardware.catalog import Hardware
+from autopar.plan.sharding import work_ways
+from autopar.plan.workload import Workload
+
+SHAPES_THE_WORK = ("micro_batch_size", "tp_size", "cp_size", "ep_size", "sequence_parallel", "loss_parallel")
+LOSS_CHUNK_LOGITS = 1 << 24  # autopar's own loss upcasts this many at a time
+COMPILED_LOSS_PASSES = 4
+_GROUPS = ("matmul", "attention", "elementwise", "loss")
+
+
+class OpCosts:
+    """Prices each shape of work once. The number of nodes does not matter to it."""
+
+    def __init__(self, workload: Workload, hardware: Hardware) -> None:
+        self.workload, self.hardware = workload, hardware
+        self._known: dict[tuple[int, ...], np.ndarray] = {}
+
+    def at(self, points: Points) -> dict[str, Work]:
+        """By group of ops. The loss's time is within `elementwise`; `loss` has only its bytes."""
+        keys = list(map(tuple, np.hstack([getattr(points, name) for name in SHAPES_THE_WORK]).tolist()))
+        if new := {key: row for row, key in enumerate(keys) if key not in self._known}:
+            self._known.update(zip(new, self._priced(points.take(np.array([*new.values()]))), strict=True))
+        figures = np.moveaxis(np.array([self._known[key] for key in keys]), 0, 2)
+        return {name: Work(*group) for name, group in zip(_GROUPS, figures, strict=True)}
+
+    def _priced(self, points: Points) -> np.ndarray:
+        """[point, group, field of Work, part]"""
+        parts = parts_of(self.workload)
+        products, attentions, scans, elementwise, saved = (
+            table.price(points, self.hardware) for table in _tables(self.workload)
+        )
+        loss, is_head = _loss(self.workload, self.hardware, points), np.arange(parts.count) == parts.head
+        loss_time = Work(forward_s=loss.forward_s * is_head, input_grad_s=loss.input_grad_s * is_head)
+        loss_bytes = Work(kept_bytes=loss.kept_bytes * is_head, scratch_bytes=loss.scratch_bytes * is_head)
+        figures = np.empty((len(points), len(_GROUPS), len(fields(Work)), parts.count))
+        for group, work in enumerate(
+            (products, attentions + scans, elementwise + saved + loss_time, loss_bytes)
+        ):
+            for field, figure in enumerate(vars(work).values()):
+                figures[:, group, field] = figure
+        return figures
+
+
+@lru_cache(maxsize=64)
+def _tables(workload: Workload) -> tuple[Products, Attentions, Scans, Elementwise, SavedTensors]:
+    return (
+        Products(workload),
+        Attentions(workload),
+        Scans(workload),
+        Elementwise(workload),
+        SavedTensors(workload),
+    )
+
+
+def _loss(workload: Workload, hardware: Hardware, points: Points) -> Work:
+    graph, engine = workload.graph, workload.engine
+    tokens, width = work_ways(points, None, LOGITS)
+    logits = points.micro_batch_size * workload.seq_len / tokens * graph.vocab_size / width
+    heads = 1 + graph.mtp_layers * engine.builds_mtp
+    is_compiled = workload.job.training.compile and engine.loss_scratch_bytes > 0
+    passes = COMPILED_LOSS_PASSES if is_compiled else engine.loss_passes
+    kept, scratch = (0, 0) if is_compiled else (engine.loss_kept_bytes, engine.loss_scratch_bytes)
+    each_way_s = heads * logits * graph.element_bytes * passes / 2 / hardware.achieved_bytes_per_s
+    return Work(
+        forward_s=each_way_s,
+        input_grad_s=each_way_s,
+        kept_bytes=heads * logits * (graph.element_bytes + kept),
+        scratch_bytes=logits * (graph.element_bytes + scratch) + FP32 * np.minimum(logits, LOSS_CHUNK_LOGITS),
+    )
