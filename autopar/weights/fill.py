@@ -1,5 +1,6 @@
 """Copying blocks of whole tensors into the shards that hold them."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ def by_name(model: nn.Module, shards: Iterable[Shard]) -> dict[str, list[Shard]]
 
 
 def overlaps(shard: Shard, block: Index) -> Iterator[tuple[Index, Index]]:
-    """The elements that a shard shares with a block of the whole: their index in the block, and in `local`."""
+    """What a shard shares with a block of the whole: its index in the block, and in `local`."""
     for whole, local in shard.boxes():
         if (common := intersection(whole, block)) is not None:
             yield moved(common, block), moved(common, whole, local)
@@ -68,3 +69,16 @@ def fill(shards: Iterable[Shard], values: Tensor, block: Index | None = None) ->
     for shard in shards:
         for source, target in overlaps(shard, block or everything(shard.shape)):
             shard.local[target].copy_(values[source])
+
+
+def blocks(index: Index, most_elements: int) -> Iterator[Index]:
+    """Cut a block into runs of consecutive elements, in order."""
+    shape = shape_of(index)
+    if math.prod(shape) <= max(most_elements, 1):
+        yield from [index] if math.prod(shape) else []
+        return
+    rows = most_elements // math.prod(shape[1:])
+    for start in range(index[0].start, index[0].stop, max(rows, 1)):
+        first = slice(start, min(start + max(rows, 1), index[0].stop))
+        for rest in [index[1:]] if rows else blocks(index[1:], most_elements):
+            yield (first, *rest)

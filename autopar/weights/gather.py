@@ -1,6 +1,5 @@
 """Bringing the ranks' primary shards together on rank 0, a bounded piece at a time."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopar.errors import AutoparError
-from autopar.weights.fill import everything, intersection, moved, overlaps, shape_of
+from autopar.weights.fill import blocks, everything, intersection, moved, overlaps, shape_of
 from autopar.weights.ranks import as_bytes, from_first_rank, on_first_rank, own_rank, wire_device
 from autopar.weights.shards import Index, Shard
 
@@ -82,19 +81,6 @@ class Gatherer:
                     dist.recv(as_bytes(part), src=rank)
                     piece[moved(common, block)].copy_(part)
             yield piece
-
-
-def blocks(index: Index, most_elements: int) -> Iterator[Index]:
-    """Cut a block into runs of consecutive elements, in order."""
-    shape = shape_of(index)
-    if math.prod(shape) <= max(most_elements, 1):
-        yield from [index] if math.prod(shape) else []
-        return
-    rows = most_elements // math.prod(shape[1:])
-    for start in range(index[0].start, index[0].stop, max(rows, 1)):
-        first = slice(start, min(start + max(rows, 1), index[0].stop))
-        for rest in [index[1:]] if rows else blocks(index[1:], most_elements):
-            yield (first, *rest)
 
 
 def _catalogue(by_rank: list[list[tuple[str, _Whole, list[Index]]]]) -> tuple[dict[str, _Whole], str | None]:

@@ -43,7 +43,7 @@ def _fill_by_expert(slot: "_Slot", shards: list[Shard], seed: int) -> bool:
 
 
 class _Slot:
-    """One tensor's place in the skeleton, where a real tensor stands in while the model's own code fills it."""
+    """One tensor's place in the skeleton, where a real tensor stands in while the model's code fills it."""
 
     def __init__(self, skeleton: nn.Module, name: str, device: torch.device) -> None:
         *path, self.attribute = name.split(".")

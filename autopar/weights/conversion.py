@@ -1,0 +1,137 @@
+"""Where a checkpoint keeps each of a model's tensors, by Transformers' own conversion mapping."""
+
+import copy
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.errors import InputError, one_line
+from autopar.weights.files import Reader
+from autopar.weights.fill import everything, moved, shape_of
+from autopar.weights.shards import Index
+
+_Keys = dict[str, list[str]]  # a converter's source patterns, with the stored keys that match each
+
+
+@dataclass(frozen=True)
+class Part:
+    block: Index  # of the model's tensor
+    read: Callable[[Index], Tensor]  # takes an index within the block
+
+
+@dataclass(frozen=True)
+class Stored:
+    keys: tuple[str, ...]
+    shape: tuple[int, ...]
+    parts: tuple[Part, ...]
+
+
+def as_it_is(reader: Reader, key: str) -> Stored:
+    shape = tuple(reader.headers[key].shape)
+    return Stored((key,), shape, (Part(everything(shape), partial(reader.read, key)),))
+
+
+def locate(model: Any, reader: Reader) -> dict[str, Stored]:
+    """The model's tensors that the checkpoint holds, found as `from_pretrained` finds them."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key
+    from transformers.core_model_loading import rename_source_key as rename
+
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    state = model.state_dict()
+    found: dict[str, Stored] = {}
+    converted: dict[str, _Keys] = {}
+    for key in sorted(reader.headers, key=dot_natural_key):
+        name, pattern = rename(key, renamings, converters, model.base_model_prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if name in state and pattern is None:
+            found.setdefault(name, as_it_is(reader, key))
+        elif name in state:
+            converted.setdefault(name, {}).setdefault(pattern, []).append(key)
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    for name, keys in converted.items():
+        converter = by_pattern[next(iter(keys))]
+        if (dim := _joining_dim(converter)) is not None and state[name].ndim == 3:
+            in_order = [keys[pattern] for pattern in converter.source_patterns if pattern in keys]
+            found[name] = _stacked(reader, in_order, dim % 3, len(state[name]))
+        else:
+            found |= _converted(model, reader, converter, name, keys)
+    return found
+
+
+def _joining_dim(converter: Any) -> int | None:
+    """For a converter that only stacks experts and joins the stacks, the dim of the join."""
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+    match steps:
+        case [("MergeModulelist", 0)] if len(converter.source_patterns) == 1:
+            return 1
+        case [("MergeModulelist", 0), ("Concatenate", int(dim))] if dim % 3:
+            return dim
+    return None
+
+
+def _stacked(reader: Reader, stacks: list[list[str]], dim: int, experts: int) -> Stored:
+    """Places each expert's key in the stack, so that a rank reads only its own experts."""
+
+    def read(key: str, index: Index) -> Tensor:
+        return reader.read(key, index[1:]).unsqueeze(0)
+
+    parts: list[Part] = []
+    corner = [0, 0, 0]
+    first = stacks[0][0]
+    for keys in stacks:
+        _check_none_is_missing(reader, keys, experts)
+        for expert, key in enumerate(keys):
+            shape, expected = (list(reader.headers[each].shape) for each in (key, first))
+            if shape != expected or len(shape) != 2:
+                raise InputError(f"{reader.folder}: {key} has shape {shape}, and {first} has {expected}")
+            corner[0] = expert
+            block = everything((1, *shape))
+            block = moved(block, block, tuple(slice(start, None) for start in corner))
+            parts.append(Part(block, partial(read, key)))
+        corner[dim] += shape_of(block)[dim]
+    whole = tuple(max(part.block[each].stop for part in parts) for each in range(3))
+    return Stored(tuple(key for keys in stacks for key in keys), whole, tuple(parts))
+
+
+def _check_none_is_missing(reader: Reader, keys: list[str], experts: int) -> None:
+    if numbered := re.fullmatch(r"(.*\.)\d+(\..*)", keys[0]):
+        for expert in range(experts):
+            if (key := f"{numbered[1]}{expert}{numbered[2]}") not in reader.headers:
+                raise InputError(f"{reader.folder} lacks {key}; the model has {experts} experts")
+    elif len(keys) != experts:
+        raise InputError(f"{reader.folder} has {len(keys)} keys like {keys[0]} for {experts} experts")
+
+
+def _converted(model: Any, reader: Reader, converter: Any, name: str, keys: _Keys) -> dict[str, Stored]:
+    """Any other conversion runs whole, on the few tensors that it needs."""
+    flat = tuple(key for matched in keys.values() for key in matched)
+
+    def convert(source: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        fresh = copy.deepcopy(converter)
+        for pattern, matched in keys.items():
+            for key in matched:
+                fresh.add_tensor(name, key, pattern, partial(source, key))
+        try:
+            results = fresh.convert(name, model=model, config=model.config)
+        except Exception as error:
+            raise InputError(
+                f"{reader.folder}: cannot make {name} from {flat[0]}: {one_line(error)}"
+            ) from error
+        return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
+
+    def read(target: str, index: Index) -> Tensor:
+        return convert(reader.read)[target][index]
+
+    return {
+        target: Stored(flat, tuple(header.shape), (Part(everything(header.shape), partial(read, target)),))
+        for target, header in convert(lambda key: torch.empty_like(reader.headers[key])).items()
+    }

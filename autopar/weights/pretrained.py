@@ -1,0 +1,194 @@
+"""Finding a job's pretrained weights, and reading each rank's slices of them."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar.config.job import Job
+from autopar.errors import AutoparWarning, InputError
+from autopar.models.build import is_transformers
+from autopar.models.source import hub_refusal, source_of
+from autopar.weights.adapters import adapt, by_layer, no_values
+from autopar.weights.conversion import Stored, as_it_is, locate
+from autopar.weights.files import INDEX_FILE, SINGLE_FILE, Reader, has_safetensors
+from autopar.weights.fill import by_name, fill, first_names, overlaps
+from autopar.weights.initial import initialise
+from autopar.weights.ranks import own_rank
+from autopar.weights.shards import Shard
+
+# Tokenizers, chat templates and image processors.
+COMPANION_FILES = (
+    "tokenizer*",
+    "*_tokens.json",
+    "special_tokens_map.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+    "generation_config.json",
+)
+_OTHER_WEIGHTS = ("*model*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.safetensors")
+_STALE_BUFFERS = r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$"
+_TO_SAFETENSORS = (
+    "load the model with from_pretrained, write it with save_pretrained, and give that folder; "
+    "to train from scratch, give its config.json"
+)
+_TO_UNQUANTISED = (
+    "give a bf16 or fp32 copy of the model, with no quantization_config; "
+    "to train from scratch, give its config.json"
+)
+
+
+def weights_folder(job: Job) -> Path | None:
+    """The folder of the job's weights, downloaded if need be; None if it starts from scratch."""
+    if job.model.pretrained_model_name_or_path is None:
+        return None
+    source = source_of(job.model)
+    if source.folder is not None and not has_safetensors(source.folder):
+        for pattern in _OTHER_WEIGHTS:
+            for path in sorted(source.folder.glob(pattern)):
+                raise InputError(
+                    f"{source.folder} keeps its weights in {path.name}, and autopar reads only "
+                    f"{SINGLE_FILE} or {INDEX_FILE}: {_TO_SAFETENSORS}"
+                )
+        return None
+    if (source.folder or source.hub_id) and source.config.get("quantization_config"):
+        raise InputError(
+            f"the weights of {source.name} are quantised, and cannot be trained: {_TO_UNQUANTISED}"
+        )
+    return _download(source.hub_id) if source.hub_id else source.folder
+
+
+def _download(hub_id: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    wanted = ["config.json", "model*.safetensors", INDEX_FILE, *COMPANION_FILES]
+    try:
+        folder = Path(
+            snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns=["original/*", "onnx/*"])
+        )
+    except Exception as error:
+        raise hub_refusal(hub_id, error) from error
+    if not has_safetensors(folder):
+        raise InputError(
+            f"{hub_id} has no {SINGLE_FILE} on the hub, or the hub cannot be reached and none is cached. "
+            f"If its weights are in another format, {_TO_SAFETENSORS}"
+        )
+    return folder
+
+
+@torch.no_grad()
+def load_pretrained(skeleton: nn.Module, shards: list[Shard], folder: Path, adapter: Any = None) -> None:
+    """Fill shards from a checkpoint. Every rank checks all names and shapes, and reads its own part."""
+    reader, groups = Reader(Path(folder)), by_name(skeleton, shards)
+    if adapter is not None:
+        loaded = _load_adapted(skeleton, groups, reader, adapter)
+    else:
+        loaded = _load_slices(skeleton, groups, reader)
+    # What no checkpoint holds, such as rotary frequencies.
+    initialise(skeleton, [shard for name in groups.keys() - loaded for shard in groups[name]], seed=0)
+
+
+def _load_slices(skeleton: nn.Module, groups: dict[str, list[Shard]], reader: Reader) -> set[str]:
+    state = skeleton.state_dict()
+    if is_transformers(skeleton):
+        stored = locate(skeleton, reader)
+    else:
+        stored = {key: as_it_is(reader, key) for key in reader.headers if key in state}
+    stored = {name: entry for name, entry in stored.items() if name in state}
+    for name, entry in stored.items():
+        for key in entry.keys:
+            _check_dtype(reader, key, reader.headers[key], state[name])
+    sources = _match(skeleton, {name: entry.shape for name, entry in stored.items()}, reader.folder)
+    _warn_of_unused(
+        skeleton, reader, set(reader.headers).difference(*(each.keys for each in stored.values()))
+    )
+    for name in groups.keys() & sources.keys():
+        first, *tied = sources[name]
+        for shard in groups[name]:
+            for values, target in _slices(shard, stored[first]):
+                target.copy_(values)
+            for other in tied:
+                if not all(
+                    torch.equal(values.to(target), target) for values, target in _slices(shard, stored[other])
+                ):
+                    raise InputError(
+                        f"the model ties {other} to {first}, but they differ in {reader.folder}; "
+                        "set model.config_overrides.tie_word_embeddings=false"
+                    )
+    return set(sources)
+
+
+def _slices(shard: Shard, stored: Stored) -> Iterable[tuple[Tensor, Tensor]]:
+    for part in stored.parts:
+        for within, local in overlaps(shard, part.block):
+            yield part.read(within), shard.local[local]
+
+
+def _load_adapted(
+    skeleton: nn.Module, groups: dict[str, list[Shard]], reader: Reader, adapter: Any
+) -> set[str]:
+    state, headers = skeleton.state_dict(), adapt(adapter, "from_hf", reader.headers)
+    for name in headers.keys() & state.keys():
+        _check_dtype(reader, name, headers[name], state[name])
+    sources = _match(skeleton, {name: tuple(header.shape) for name, header in headers.items()}, reader.folder)
+    _warn_of_unused(skeleton, reader, headers.keys() - state.keys())
+    waiting = {sources[name][0]: group for name, group in groups.items() if name in sources}
+    for keys in by_layer(reader.headers):
+        adapted = adapt(adapter, "from_hf", reader.headers | {key: reader.read(key).clone() for key in keys})
+        for name in [name for name in waiting if not adapted[name].is_meta]:
+            fill(waiting.pop(name), adapted[name])
+        del adapted
+    if waiting:
+        raise no_values("from_hf", next(iter(waiting)))
+    return set(sources)
+
+
+def _check_dtype(reader: Reader, key: str, stored: Tensor, expected: Tensor) -> None:
+    if expected.is_floating_point() and not stored.is_floating_point():
+        raise InputError(f"{reader.folder}: {key} is quantised, and cannot be trained: {_TO_UNQUANTISED}")
+
+
+def _match(skeleton: nn.Module, shapes: dict[str, tuple[int, ...]], folder: Path) -> dict[str, list[str]]:
+    """For each tensor's first name, those of its names that the checkpoint has."""
+    first, state = first_names(skeleton), skeleton.state_dict()
+    names = [name for name in state if name in first]
+    sources: dict[str, list[str]] = {}
+    for name in filter(shapes.__contains__, names):
+        if shapes[name] != tuple(state[name].shape):
+            raise InputError(
+                f"{folder}: {name} has shape {list(shapes[name])}, and the model needs "
+                f"{list(state[name].shape)}; check the model's config and model.config_overrides"
+            )
+        sources.setdefault(first[name], []).append(name)
+    optional = getattr(skeleton, "_keys_to_ignore_on_load_missing", None)
+    if missing := [name for name in names if first[name] not in sources and not _matches(name, optional)]:
+        raise InputError(
+            f"{folder} lacks {_some(missing)}; check that the weights belong to this config, "
+            "and check model.config_overrides"
+        )
+    return sources
+
+
+def _warn_of_unused(skeleton: nn.Module, reader: Reader, keys: set[str]) -> None:
+    expected = [_STALE_BUFFERS, *(getattr(skeleton, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    if own_rank() == 0 and (unused := sorted(key for key in keys if not _matches(key, expected))):
+        message = f"the model has no place for {_some(unused)} in {reader.folder}, and leaves them out"
+        warnings.warn(message, AutoparWarning, stacklevel=2)
+
+
+def _matches(name: str, patterns: Iterable[str] | None) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())
+
+
+def _some(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
