@@ -1,5 +1,7 @@
 """The only module that reaches PyTorch's private APIs, so an upgrade has one place to check."""
 
+from typing import Any
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -28,3 +30,30 @@ def argument_names(op: "torch._ops.OpOverload") -> list[str]:
 
 def mutates_input(op: "torch._ops.OpOverload") -> bool:
     return bool(op._schema.is_mutable)
+
+
+def is_in_backward() -> bool:
+    """True while a forward is being recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def stored_tensor(module: torch.nn.Module, name: str) -> torch.Tensor:
+    """The parameter or buffer itself, even while an attribute hides it."""
+    tensor = module._parameters[name] if name in module._parameters else module._buffers[name]
+    assert tensor is not None
+    return tensor
+
+
+def replace_tensor(module: torch.nn.Module, name: str, tensor: Any) -> None:
+    (module._parameters if name in module._parameters else module._buffers)[name] = tensor
+
+
+def sharding_order(tensor: Any) -> list[tuple[int | None, int, int]]:
+    """A DTensor's cuts as they were made: the dim (None for copies), this rank's place, and the ranks."""
+    mesh = tensor.device_mesh
+    cuts = [
+        (type(placement).__name__ == "_StridedShard", (getattr(placement, "dim", None), rank, ranks))
+        for placement, rank, ranks in zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True)
+    ]
+    # FSDP2 marks a cut as strided where it came after tp's on the same dim.
+    return [cut for _, cut in sorted(cuts, key=lambda entry: entry[0])]

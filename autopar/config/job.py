@@ -97,6 +97,7 @@ class TrainingSection(Section):
     output_dir: Text = "out"
     seed: Whole = 0
     freeze: tuple[Text, ...] = ()
+    router_bias_rate: NonNegative = 1e-3
     vision_tokens: Whole = 0
     expert_imbalance: Annotated[Positive, Field(ge=1)] = 1.1
 

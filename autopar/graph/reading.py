@@ -164,7 +164,8 @@ def _kind(tracer: Tracer, path: str, part: str, traces: list[Trace]) -> Kind:
     )
     unit = Unit(path, layer, path, parameters, tuple(blocks), tracer.unseen)
     ops, saved = profile(unit, traces) if traces else ((), ())
-    return Kind("", part, parameters, tuple(blocks), ops, saved)
+    lengths = [call.tuple_length for trace in traces[:1] for call in trace.layer_calls if call.path == path]
+    return Kind("", part, parameters, tuple(blocks), ops, saved, max(lengths, default=0))
 
 
 def _register(kinds: list[Kind], kind: Kind, has_encoder: bool, name: str = "") -> Kind:

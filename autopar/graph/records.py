@@ -104,6 +104,7 @@ class Kind:
     blocks: tuple[Block, ...] = ()
     ops: tuple[Op, ...] = ()
     saved: tuple[Saved, ...] = ()
+    tuple_length: int = 0  # of what a layer returns; 0 for the bare hidden state
 
     @property
     def size(self) -> int:

@@ -28,6 +28,7 @@ class Call:
     kwargs: dict[str, Any]
     inputs: list[Value]  # the hidden state first
     outputs: list[Value] = field(default_factory=list)
+    tuple_length: int = 0
 
 
 @dataclass
@@ -146,6 +147,7 @@ class Tracer:
                     )
             recorder.unit = "head"
             call.outputs = recorder.values(output)
+            call.tuple_length = len(output) if isinstance(output, tuple | list) else 0
             return output
 
         with ExitStack() as stack:

@@ -92,8 +92,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> Tensor
         return _attend_unfused(query, key, value, call, _visible(call, start, keys, 0, query.device))
     if _has_fused_kernel(query, key, value, call):
         is_offset = call.pattern.causal and start > 0
-        if is_offset:
-            key, value = _repeat_heads(key, query), _repeat_heads(value, query)
         return functional.scaled_dot_product_attention(
             query,
             key,

@@ -36,10 +36,16 @@ def run_experts_through(module: Any, function: RunExperts) -> None:
     module.__dict__["_autopar_run_experts"] = function
 
 
+def multiply_through(module: Any, function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+    """`function` stands in for `grouped_linear`."""
+    module.__dict__["_autopar_multiply"] = function
+
+
 def run_experts(module: Any, rows: Tensor, counts: Tensor) -> Tensor:
     def project(inputs: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
-        outputs = grouped_linear(inputs, weight if module.is_transposed else weight.transpose(1, 2), counts)
+        multiply = getattr(module, "_autopar_multiply", grouped_linear)
+        outputs = multiply(inputs, weight if module.is_transposed else weight.transpose(1, 2), counts)
         if not module.has_bias:
             return outputs
         expert_of_row = torch.repeat_interleave(counts, output_size=len(inputs))

@@ -117,5 +117,9 @@ def implementation_of(handler_name: str) -> Handler | None:
     return _handlers[handler_name].apply
 
 
+def is_built_in(handler_name: str | None) -> bool:
+    return handler_name in _BUILT_IN
+
+
 def has_user_patterns() -> bool:
     return bool(_user_patterns)

@@ -1,0 +1,155 @@
+"""Applying a plan, step by step."""
+
+import copy
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from autopar.config.job import Job
+from autopar.errors import InputError
+from autopar.hardware.catalog import catalog_name
+from autopar.models.blocks import join
+from autopar.models.build import DTYPES, build_model, is_transformers, use_kernels
+from autopar.models.spec import ModelSpec, spec_of
+from autopar.parallel.attention import route_attention
+from autopar.parallel.balance import Balancer, balance_coefficient
+from autopar.parallel.blueprint import Blueprint, blueprint_of
+from autopar.parallel.data import allocate, shard_states
+from autopar.parallel.deferral import defer_weight_gradients
+from autopar.parallel.experts import spread_experts
+from autopar.parallel.mesh import build_mesh
+from autopar.parallel.model import ParallelModel
+from autopar.parallel.recompute import redo_fallback_scans, run_as_layer
+from autopar.parallel.regions import Region
+from autopar.parallel.running import Running, wrap_forward
+from autopar.parallel.slots import Slots
+from autopar.parallel.stages import Stage, StageInfo
+from autopar.parallel.vocabulary import split_vocabulary
+from autopar.plan.residency import defers_weight_gradients
+from autopar.plan.workload import workload_of
+from autopar.weights.initial import copy_from, initialise
+from autopar.weights.pretrained import load_pretrained, weights_folder
+
+
+def parallelize(job: Job, model: nn.Module | None = None) -> ParallelModel:
+    """Apply the job's plan on this rank. Every rank calls it, under torchrun or in a process group.
+
+    The weights are `model`'s on rank 0 if it is given; else the pretrained ones, where the job names
+    a folder or hub id that has them; else fresh ones.
+    """
+    blueprint = blueprint_of(workload_of(job))
+    if not dist.is_initialized():
+        _join_launcher(job)
+    parallel = build_parallel_model(job, blueprint)
+    fill(parallel, model)
+    return parallel
+
+
+def device_type(job: Job) -> str:
+    if catalog_name(job.cluster.device) == "cpu":
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"cluster.device is {job.cluster.device}, but this machine has no GPU that PyTorch can use; "
+            "run on the cluster, or try the job here with --set cluster.device=cpu"
+        )
+    return "cuda"
+
+
+def _join_launcher(job: Job) -> None:
+    is_cpu = device_type(job) == "cpu"
+    if not is_cpu:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    alone = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("gloo" if is_cpu else "nccl", **alone)  # type: ignore[arg-type]
+
+
+def build_parallel_model(job: Job, blueprint: Blueprint) -> ParallelModel:
+    """With room for this rank's shards, not yet filled."""
+    plan, is_cpu = blueprint.plan, device_type(job) == "cpu"
+    mesh = build_mesh(plan, torch.device("cpu") if is_cpu else torch.device("cuda", torch.cuda.current_device()))
+    with torch.device("meta"):
+        skeleton = build_model(job).to("meta")
+    running = Running(blueprint, mesh, job.training.seed)
+    balancer = Balancer(running, job.training.global_batch_size)
+    infos = [
+        StageInfo(index, plan.schedule.stages, plan.layers_in(index))
+        for index in plan.schedule.stages_by_rank[mesh.pp.rank].tolist()
+    ]
+    stages = [_build_stage(job, copy.deepcopy(skeleton), info, running, balancer) for info in infos]
+    return ParallelModel(job, skeleton, stages, balancer)
+
+
+def _build_stage(job: Job, model: nn.Module, info: StageInfo, running: Running, balancer: Balancer) -> Stage:
+    blueprint, spec, dtype = running.blueprint, spec_of(job), DTYPES[job.training.precision]
+    if is_transformers(model):
+        use_kernels(model, blueprint.attention)
+    coefficient = balance_coefficient(model)
+    stage = Stage(model, info, Slots(model), running)
+    has_own_cut = not _cut_by_hook(stage, spec, job)
+    if has_own_cut and info.count > 1:
+        stage.drop_foreign_parts(dtype)
+    if defers_weight_gradients(blueprint.plan):
+        defer_weight_gradients(stage, running)
+    if spec and spec.parallelize_fn:
+        stage.model = spec.parallelize_fn(stage.model, running.mesh.named, job) or stage.model
+    else:
+        split_vocabulary(stage)
+    for index in info.layers:
+        _split_layer(stage, index, job, balancer, coefficient, is_hooked=bool(spec and spec.parallelize_fn))
+    shard_states(stage, dtype)
+    if has_own_cut:
+        stage.watch_boundaries()
+    allocate(stage)
+    return stage
+
+
+def _split_layer(stage: Stage, index: int, job: Job, balancer: Balancer, coefficient: float, is_hooked: bool) -> None:
+    running = stage.running
+    plan, layer = running.blueprint.plan, running.blueprint.layers[index]
+    module = stage.modules_by_path[layer.path]
+    for _, slot in stage.slots.within(layer.path):
+        slot.is_partial = plan.sequence_parallel
+    for site, block in enumerate(running.blueprint.blocks[layer.kind]):
+        part, path = module.get_submodule(block.path), join(layer.path, block.path)
+        if block.kind == "moe":
+            balancer.watch(part, block, coefficient)
+        if block.kind == "mixer" and (redone := redo_fallback_scans(part)):
+            wrap_forward(part, redone)
+        if is_hooked:
+            continue
+        if block.kind == "moe" and plan.ep_size > 1:
+            spread_experts(part, block, path, stage.slots, running.mesh.ep)
+        Region(part, block, running, site).apply(stage.slots, path)
+    route_attention(module, running, keeps_scores=job.model.attn_implementation == "eager")
+    run_as_layer(module, index, running)
+
+
+def _cut_by_hook(stage: Stage, spec: ModelSpec | None, job: Job) -> bool:
+    if not (spec and spec.pipelining_fn and stage.info.count > 1):
+        return False
+    part = spec.pipelining_fn(stage.model, stage.info, job)
+    if not isinstance(part, nn.Module):
+        raise InputError(f"ModelSpec {spec.name!r}: pipelining_fn must return the stage as an nn.Module")
+    stage.adopt(part)
+    return True
+
+
+def fill(parallel: ParallelModel, model: nn.Module | None = None) -> None:
+    job, skeleton, shards = parallel._job, parallel._skeleton, parallel._shards
+    spec, folder = spec_of(job), weights_folder(job) if model is None else None
+    if folder:
+        load_pretrained(skeleton, shards, folder, spec and spec.state_dict_adapter)
+    elif model is None and spec is None:
+        initialise(skeleton, shards, job.training.seed)
+    else:
+        copy_from(model if model is not None else _seeded_model(job), shards)
+
+
+def _seeded_model(job: Job) -> nn.Module:
+    """Only its own code knows how a registered model starts."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(job.training.seed)
+        return build_model(job)

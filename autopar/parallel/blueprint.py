@@ -1,0 +1,69 @@
+"""All that applying a plan reads: the plan, and where the model can be cut."""
+
+from dataclasses import dataclass, field
+
+from autopar.errors import InputError
+from autopar.graph.records import Layer, ModelGraph
+from autopar.models.blocks import Block
+from autopar.models.handlers import is_built_in
+from autopar.plan.plan import Plan, plan_of
+from autopar.plan.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    plan: Plan
+    layers: tuple[Layer, ...]
+    blocks: dict[str, tuple[Block, ...]]  # by layer kind
+    embedding: tuple[str, ...]  # the first stage's parameters outside the layers
+    head: tuple[str, ...]  # the last stage's
+    vocabulary: tuple[str, ...] = ()  # the lookup and the head, where tp splits them
+    towers: tuple[str, ...] = ()
+    hidden_size: int
+    vocab_size: int
+    attention: str
+    returns_tuple: dict[str, int] = field(default_factory=dict)  # its length, by layer kind
+    has_dropout: bool = False
+    packing_refusal: str | None = None
+
+
+def blueprint_of(workload: Workload) -> Blueprint:
+    graph = workload.graph
+    if reason := training_refusal(workload):
+        raise InputError(reason)
+    kinds = [graph.kind(name) for name in dict.fromkeys(layer.kind for layer in graph.layers)]
+    ends = (graph.embedding, graph.head)
+    ops = [op for kind in (*ends, *kinds) for op in kind.ops]
+    return Blueprint(
+        plan=plan_of(workload),
+        layers=graph.layers,
+        blocks={kind.name: kind.blocks for kind in kinds},
+        embedding=tuple(parameter.name for parameter in graph.embedding.parameters),
+        head=tuple(parameter.name for parameter in graph.head.parameters),
+        vocabulary=tuple(dict.fromkeys(p.name.rpartition(".")[0] for end in ends for p in end.parameters if p.split)),
+        towers=tuple(layer.path for layer in graph.towers),
+        hidden_size=graph.hidden_size,
+        vocab_size=graph.vocab_size,
+        attention=graph.attention,
+        returns_tuple={kind.name: kind.tuple_length for kind in kinds if kind.tuple_length},
+        has_dropout=any(op.fusion == "dropout" or (op.core and op.core.dropout) for op in ops),
+        packing_refusal=_packing_refusal(graph),
+    )
+
+
+def training_refusal(workload: Workload) -> str | None:
+    graph = workload.graph
+    if workload.engine.name != "torch":
+        return (
+            f"engine is {workload.engine.name}, which autopar prices but does not run; "
+            "run the plan in that trainer, or search again with engine: torch"
+        )
+    reason = graph.refusals.get("train") or ("it is not causal" if graph.architecture.endswith("ForMaskedLM") else None)
+    return reason and f"{graph.architecture} can be planned but not trained, because {reason}"
+
+
+def _packing_refusal(graph: ModelGraph) -> str | None:
+    """What keeps cp from seeing every way in which tokens meet keeps packing from it too."""
+    if any(block.kind == "mixer" and block.splits and not is_built_in(block.handler) for block in graph.blocks):
+        return "a registered handler shards one of its mixers"
+    return graph.refusals.get("cp")

@@ -1,0 +1,75 @@
+"""Data parallelism and mixed precision, both through FSDP2."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from autopar.graph.records import Parameter
+from autopar.models import experts
+from autopar.parallel.stages import Stage
+from autopar.plan import residency, sharding
+
+
+def shard_states(stage: Stage, dtype: torch.dtype) -> None:
+    """Each layer is a group of its own, as are its experts under ep, and an untied embedding and head."""
+    blueprint, mesh = stage.running.blueprint, stage.running.mesh
+    plan = blueprint.plan
+    is_done = any(isinstance(module, FSDPModule) for module in stage.modules())  # by a parallelize_fn
+    if not is_done and not residency.uses_fsdp(plan, dtype.itemsize):
+        return
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    reshards = not residency.keeps_weights_gathered(plan)
+
+    def group(module: nn.Module, on_ep: bool = False, reshard: bool = reshards) -> None:
+        states = mesh.expert_states if on_ep else mesh.states
+        second_dim = {
+            parameter
+            for part in module.modules()
+            if experts.is_experts(part)
+            for parameter in part.parameters()
+            if sharding.shards_second_dim(Parameter("", (), "expert"), list(parameter.shape), states["shard"].size())
+        }
+        if not isinstance(module, FSDPModule):
+            fully_shard(
+                module,
+                mesh=states if states["replicate"].size() > 1 else states["shard"],
+                reshard_after_forward=reshard,
+                shard_placement_fn=lambda parameter: Shard(int(parameter in second_dim)),
+                mp_policy=policy,
+            )
+
+    held = set(stage.modules())
+    for module in dict.fromkeys(slot.places[0][0] for slot in stage.slots.distinct() if slot.on_ep):
+        group(module, on_ep=True)
+    paths = [blueprint.layers[index].path for index in stage.info.layers] + list(blueprint.towers)
+    # The head's weights are needed again at once, so it stays with the root, which is never resharded early.
+    paths += [path for path in blueprint.vocabulary[:1] if all(len(s.places) == 1 for _, s in stage.slots.within(path))]
+    for path in [] if is_done else paths:
+        if path in stage.modules_by_path and stage.modules_by_path[path] in held and stage.slots.within(path):
+            group(stage.modules_by_path[path])
+    group(stage, reshard=False)
+    for module in fsdp_modules(stage):
+        # The loss is already divided by the whole batch's tokens.
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+
+
+def fsdp_modules(stage: nn.Module) -> list[Any]:
+    return [module for module in stage.modules() if isinstance(module, FSDPModule)]
+
+
+def allocate(stage: Stage) -> None:
+    """Room for this rank's shards, not yet filled."""
+    device = stage.running.mesh.device
+    is_managed = bool(fsdp_modules(stage))
+    if is_managed:
+        stage.to_empty(device=device)
+    for slot in stage.slots.distinct():
+        tensor = slot.tensor
+        if not isinstance(tensor, nn.Parameter):
+            slot.put(torch.empty_like(tensor, device=device))
+        elif not is_managed:  # to_empty would untie it
+            slot.put(nn.Parameter(torch.empty_like(tensor, device=device), tensor.requires_grad))

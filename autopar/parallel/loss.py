@@ -1,0 +1,45 @@
+"""Cross-entropy over a vocabulary that may be split, without an fp32 copy of all the logits."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autopar.cost.ops import LOSS_CHUNK_LOGITS
+from autopar.parallel.axis import Axis
+from autopar.parallel.batch import IGNORED
+from autopar.parallel.running import Running
+
+
+def summed_loss(logits: Tensor, targets: Tensor, running: Running) -> Tensor:
+    blueprint = running.blueprint
+    axis = running.mesh.tp if blueprint.plan.loss_parallel else Axis(None, 1, 0)
+    first_id = axis.rank * -(-blueprint.vocab_size // axis.size)
+    return _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), axis, first_id)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, axis: Axis, first_id: int) -> Tensor:
+        rows = max(LOSS_CHUNK_LOGITS // logits.shape[1], 1)
+        is_here = (targets >= first_id) & (targets < first_id + logits.shape[1])
+        column = torch.where(is_here, targets - first_id, 0)[:, None]
+        largest = axis.summed(logits.amax(1).float(), dist.ReduceOp.MAX)
+        chunks = zip(logits.split(rows), largest.split(rows), strict=True)
+        total = torch.cat([(chunk - top[:, None]).exp_().sum(1) for chunk, top in chunks])
+        total, chosen = axis.summed(torch.stack([total, torch.where(is_here, logits.gather(1, column)[:, 0], 0)]))
+        normaliser, counts = largest + total.log(), targets != IGNORED
+        ctx.save_for_backward(logits, normaliser, column, is_here, counts)
+        return torch.where(counts, normaliser - chosen, 0).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None, None]:
+        logits, normaliser, column, is_here, counts = ctx.saved_tensors
+        rows, gradient = max(LOSS_CHUNK_LOGITS // logits.shape[1], 1), torch.empty_like(logits)
+        for start in range(0, len(logits), rows):
+            part = slice(start, start + rows)
+            chunk = (logits[part] - normaliser[part, None]).exp_()
+            chunk.scatter_add_(1, column[part], -is_here[part, None].float())
+            torch.mul(chunk, (scale * counts[part])[:, None], out=gradient[part])
+        return gradient, None, None, None

@@ -1,0 +1,65 @@
+"""The ranks as a plan arranges them: pp outermost, then dp, cp and tp. ep reuses the innermost."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from autopar.errors import InputError
+from autopar.parallel.axis import Axis
+from autopar.plan.plan import Plan
+from autopar.plan.sharding import state_groups
+
+
+@dataclass(frozen=True)
+class Mesh:
+    device: torch.device
+    named: DeviceMesh  # pp, dp, cp, tp: what hooks and handlers see
+    states: DeviceMesh  # replicate, shard: the ranks that hold one tp rank's parameters
+    expert_states: DeviceMesh  # likewise, for one ep rank's experts
+    pp: Axis
+    dp: Axis
+    cp: Axis
+    tp: Axis
+    ep: Axis
+    world: Axis
+
+
+def build_mesh(plan: Plan, device: torch.device) -> Mesh:
+    check_world_size(plan, dist.get_world_size())
+
+    def arranged(**sizes: int) -> DeviceMesh:
+        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def for_states(on_ep: bool) -> DeviceMesh:
+        shards, copies, inner = map(int, state_groups(plan, on_ep))
+        return arranged(pp=plan.pp_size, replicate=copies, shard=shards, inner=inner)
+
+    named = arranged(pp=plan.pp_size, dp=plan.dp_size, cp=plan.cp_size, tp=plan.tp_size)
+    dense = for_states(False)
+    experts = for_states(True) if plan.ep_size > 1 else dense
+    return Mesh(
+        device=device,
+        named=named,
+        states=dense["replicate", "shard"],
+        expert_states=experts["replicate", "shard"],
+        pp=_axis(named, "pp"),
+        dp=_axis(named, "dp"),
+        cp=_axis(named, "cp"),
+        tp=_axis(named, "tp"),
+        ep=_axis(experts, "inner") if plan.ep_size > 1 else Axis(None, 1, 0),
+        world=Axis(dist.group.WORLD, dist.get_world_size(), dist.get_rank()),
+    )
+
+
+def _axis(mesh: DeviceMesh, name: str) -> Axis:
+    return Axis(mesh.get_group(name), mesh[name].size(), mesh.get_local_rank(name))
+
+
+def check_world_size(plan: Plan, world_size: int) -> None:
+    if world_size != plan.devices:
+        raise InputError(
+            f"{world_size} ranks were launched, but the plan needs dp {plan.dp_size} x tp {plan.tp_size} x "
+            f"cp {plan.cp_size} x pp {plan.pp_size} = {plan.devices}; launch that many, or plan for this cluster"
+        )

@@ -1,0 +1,125 @@
+"""A model under a plan, as one rank holds it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from autopar.config.job import Job
+from autopar.models.build import DTYPES
+from autopar.models.spec import spec_of
+from autopar.parallel.balance import Balancer
+from autopar.parallel.batch import IGNORED, MicroBatch, micro_batches
+from autopar.parallel.gradients import SharedGradients, gradient_norm
+from autopar.parallel.pipeline import Accumulation, Pipeline, forward_only
+from autopar.parallel.slots import Slots
+from autopar.parallel.stages import Stage
+from autopar.weights.shards import local_of
+
+
+class ParallelModel:
+    """Made by `autopar.parallelize`. Every rank must call each method, in the same order.
+
+    A batch is a mapping with `input_ids` and, optionally, unshifted `labels` (-100 masks), an
+    `attention_mask` for padding on the right, and `position_ids` that restart at each packed document.
+    It holds the whole batch's rows, or only the run of them that is this `dp_rank`'s.
+    """
+
+    def __init__(self, job: Job, skeleton: nn.Module, stages: list[Stage], balancer: Balancer) -> None:
+        self._job, self._skeleton, self._stages, self._balancer = job, skeleton, stages, balancer
+        self._spec, self._running = spec_of(job), stages[0].running
+        blueprint, self._mesh = self._running.blueprint, self._running.mesh
+        plan = blueprint.plan
+        slots = [slot for stage in stages for slot in stage.slots.distinct()]
+        self._shards = [slot.shard(self._mesh) for slot in slots]
+        names = Slots(skeleton)
+        tied = {names[name].name for name in blueprint.embedding} & {names[name].name for name in blueprint.head}
+        self._shared = SharedGradients(slots, tied if plan.pp_size > 1 else set(), plan.schedule.head_rank, self._mesh)
+        tokens = job.training.seq_len // plan.cp_size // (plan.tp_size if plan.sequence_parallel else 1)
+        shape, dtype = (plan.micro_batch_size, tokens, blueprint.hidden_size), DTYPES[job.training.precision]
+        self._boundary = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+        count = plan.micro_batches(job.training.global_batch_size)
+        self._runner = Pipeline(stages, count, self._boundary) if plan.pp_size > 1 else Accumulation(stages[0])
+        self._balance_loss = 0.0
+
+    @property
+    def dp_rank(self) -> int:
+        return self._mesh.dp.rank
+
+    @property
+    def dp_size(self) -> int:
+        return self._mesh.dp.size
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's shards, under the unmodified model's names."""
+        return ((shard.name, shard.tensor) for shard in self._shards if isinstance(shard.tensor, nn.Parameter))
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def forward_backward(self, batch: Mapping[str, Tensor], *, loss_scale: float = 1.0) -> float:
+        """Add the gradients of the whole batch's mean loss, times `loss_scale`, and return that loss."""
+        running, device = self._running, self._mesh.device
+        batches, tokens = self._prepare(batch)
+        running.loss_scale = loss_scale
+        self._shared.share_out()
+        with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]), torch.enable_grad():
+            losses = self._runner.run(batches, loss_scale / tokens.clamp(min=1))
+        self._shared.sum()
+        running.step += 1
+        return self._mean(losses, tokens) + self._balance_loss
+
+    def evaluate(self, batch: Mapping[str, Tensor]) -> float:
+        """The batch's mean loss, without dropout, gradients or a router's balance loss."""
+        batches, tokens = self._prepare(batch)
+        device = self._mesh.device
+        try:
+            for stage in self._stages:
+                stage.eval()
+            with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
+                return self._mean(forward_only(self._stages, batches, self._boundary), tokens)
+        finally:
+            for stage in self._stages:
+                stage.train()
+
+    def _prepare(self, batch: Mapping[str, Tensor]) -> tuple[list[MicroBatch], Tensor]:
+        mesh = self._mesh
+        batches = micro_batches(batch, self._job.training, self._running.blueprint, mesh)
+        self._balancer.loss.zero_()
+        own = torch.stack([(part.targets != IGNORED).sum() for part in batches]).sum()
+        return batches, mesh.dp.summed(mesh.cp.summed(own))
+
+    def _mean(self, losses: list[Tensor], tokens: Tensor) -> float:
+        mesh = self._mesh
+        own = torch.stack([self._balancer.loss * 0, *losses]).double().sum() / mesh.tp.size / tokens.clamp(min=1)
+        loss, self._balance_loss = mesh.world.summed(torch.stack([own, self._balancer.loss.double()])).tolist()
+        return float(loss)
+
+    def clip_grad_norm(self, max_norm: float | None) -> float:
+        """Return the whole model's gradient norm, and scale the gradients down to `max_norm` if it is set."""
+        if max_norm and self._spec and self._spec.clip_grad_fn:
+            norm = self._spec.clip_grad_fn(list(self.parameters()), max_norm)
+            norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+            return float(gradient_norm(self._shards, self._mesh) if norm is None else norm)
+        norm = float(gradient_norm(self._shards, self._mesh))
+        if max_norm and norm + 1e-6 > max_norm:
+            self._scale_gradients(max_norm / (norm + 1e-6))
+        return norm
+
+    def _scale_gradients(self, factor: float) -> None:
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                local_of(parameter.grad).mul_(factor)
+
+    def update_router_biases(self) -> None:
+        """After each optimizer step. It does nothing unless the routers balance by a bias, as DeepSeek-V3's."""
+        self._balancer.update_biases(self._job.training.router_bias_rate)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write the whole model, in its original layout, for `from_pretrained`."""
+        from autopar.weights.export import save_pretrained
+        from autopar.weights.pretrained import weights_folder
+
+        adapter = self._spec and self._spec.state_dict_adapter
+        save_pretrained(self._skeleton, self._shards, Path(folder), weights_folder(self._job), adapter)

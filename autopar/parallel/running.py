@@ -1,0 +1,42 @@
+"""What the wrapped modules of one model share while it runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.parallel.batch import MicroBatch
+from autopar.parallel.blueprint import Blueprint
+from autopar.parallel.mesh import Mesh
+
+
+@dataclass
+class Running:
+    blueprint: Blueprint
+    mesh: Mesh
+    seed: int
+    step: int = 0
+    loss_scale: float = 1.0
+    layer: int = -1
+    batch: MicroBatch = field(init=False)
+    weight_gradients: list[Callable[[], None]] = field(default_factory=list)  # put off by the last backward
+
+    def reseed(self, site: int, *, is_tp_shard: bool) -> None:
+        """Seed dropout by where it happens, so masks need no saved state to be drawn again.
+
+        tp ranks draw the same mask on a tensor that they replicate, and their own on a shard.
+        """
+        mesh = self.mesh
+        shard = mesh.tp.rank + 1 if is_tp_shard else 0
+        seed = hash((self.seed, self.step, self.batch.first_row, self.layer + 1, site, mesh.cp.rank, shard))
+        is_cpu = mesh.device.type == "cpu"
+        generator = torch.default_generator if is_cpu else torch.cuda.default_generators[mesh.device.index]
+        generator.manual_seed(seed % 2**63)
+
+
+def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
+    """`around(forward, *args, **kwargs)` runs inside the module's hooks, FSDP2's among them."""
+    module.__dict__["forward"] = partial(around, module.forward)

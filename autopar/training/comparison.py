@@ -1,0 +1,77 @@
+"""A job's loss, gradients and gradient norm on real ranks, beside one plain process's."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from autopar.config.job import Job
+from autopar.parallel.apply import build_parallel_model, fill
+from autopar.parallel.blueprint import blueprint_of
+from autopar.plan.workload import workload_of
+from autopar.training.launch import run_ranks
+from autopar.training.reference import plain_backward, probe_batch, probe_model, without_dropout
+from autopar.weights.gather import gather_whole
+
+_TIMEOUT_S = 300
+# Some gradients are zero but for rounding, such as a key bias's; they are judged against this
+# share of the model's largest.
+_NEGLIGIBLE = 1e-3
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    loss: float
+    norm: float
+    gradients: dict[str, Tensor]
+
+
+def compare(job: Job) -> dict[str, float]:
+    """The relative error of the loss, the norm and each parameter's gradient: the worst over the batches.
+
+    The job must be small. One batch is padded; another is packed, where the model allows that.
+    """
+    blueprint = blueprint_of(workload_of(job))
+    kinds = (False,) if blueprint.packing_refusal else (False, True)
+    batches = [probe_batch(job, blueprint.vocab_size, is_packed=is_packed) for is_packed in kinds]
+    found = run_ranks(_on_rank, blueprint.plan.devices, job, batches, timeout_s=_TIMEOUT_S)[0]
+    errors: dict[str, float] = {}
+    for batch, outcome in zip(batches, found, strict=True):
+        for name, error in _errors(_plain(job, batch), outcome).items():
+            errors[name] = max(errors.get(name, 0.0), error if math.isfinite(error) else math.inf)
+    return errors
+
+
+def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
+    parallel = build_parallel_model(job, blueprint_of(workload_of(job)))
+    fill(parallel, probe_model(job))
+    for stage in parallel._stages:
+        without_dropout(stage)
+    outcomes = []
+    for batch in batches:
+        loss, norm = parallel.forward_backward(batch), parallel.clip_grad_norm(None)
+        gradients = [replace(s, tensor=s.tensor.grad) for s in parallel._shards if s.tensor.grad is not None]
+        outcomes.append(_Outcome(loss, norm, gather_whole(gradients)))
+        for parameter in parallel.parameters():
+            parameter.grad = None
+    return outcomes
+
+
+def _plain(job: Job, batch: dict[str, Tensor]) -> _Outcome:
+    model = probe_model(job)
+    loss = plain_backward(model, batch)
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return _Outcome(loss, float(torch.nn.utils.get_total_norm(gradients.values())), gradients)
+
+
+def _errors(expected: _Outcome, found: _Outcome) -> dict[str, float]:
+    floor = _NEGLIGIBLE * max(float(gradient.abs().max()) for gradient in expected.gradients.values())
+    errors = {}
+    for name in expected.gradients | found.gradients:
+        wanted, got = (outcome.gradients.get(name, torch.zeros(())) for outcome in (expected, found))
+        errors[name] = float((got - wanted).abs().max() / wanted.abs().max().clamp(min=floor))
+    return errors | {
+        "the loss": abs(found.loss - expected.loss) / expected.loss,
+        "the gradient norm": abs(found.norm - expected.norm) / expected.norm,
+    }

@@ -1,0 +1,97 @@
+"""The loss and gradients of one plain process, which uses none of autopar's kernels or wrappers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from autopar.config.job import Job
+from autopar.models import anatomy
+from autopar.models.build import build_model, is_transformers
+from autopar.parallel.batch import IGNORED
+
+
+def probe_model(job: Job) -> nn.Module:
+    """With noise on every weight: zero biases and unit norms would hide a misplaced shard."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(job.training.seed)
+        model = build_model(job)
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim < 2 else 0.3 / max(parameter.shape[-2:]) ** 0.5)
+    without_dropout(model)
+    return model
+
+
+def without_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+
+
+def probe_batch(job: Job, vocab_size: int, *, is_packed: bool) -> dict[str, Tensor]:
+    """Rows with unequal numbers of labels, one of them with none, and one padded."""
+    generator = torch.Generator().manual_seed(job.training.seed + is_packed)
+    rows, seq_len = job.training.global_batch_size, job.training.seq_len
+    input_ids = torch.randint(vocab_size, (rows, seq_len), generator=generator)
+    masked_share = torch.linspace(0, 0.9, rows)[:, None]
+    labels = input_ids.masked_fill(torch.rand(rows, seq_len, generator=generator) < masked_share, IGNORED)
+    labels[1:2] = IGNORED if rows > 2 else labels[1:2]
+    is_real = torch.ones_like(input_ids)
+    is_real[-1, seq_len - seq_len // 5 :] = 0
+    batch = {"input_ids": input_ids, "labels": labels, "attention_mask": is_real}
+    if is_packed:
+        places = torch.arange(seq_len).expand(rows, -1)
+        starts = torch.where(torch.rand(rows, seq_len, generator=generator) < 2 / seq_len, places, 0)
+        starts[0, seq_len // 3] = seq_len // 3
+        batch["position_ids"] = places - starts.cummax(1).values
+    return batch
+
+
+def plain_backward(model: Any, batch: Mapping[str, Tensor]) -> float:
+    """Each document runs alone, so none can see another or any padding."""
+    if is_transformers(model):
+        for module in model.modules():
+            if hasattr(getattr(module, "config", None), "_attn_implementation"):
+                module.config._attn_implementation = module.config._experts_implementation = "eager"
+    config = model.config.get_text_config() if is_transformers(model) else None
+    coefficient = getattr(config, "router_aux_loss_coef", 0) * getattr(config, "output_router_logits", False)
+    rows = [_documents(batch, row) for row in range(len(batch["input_ids"]))]
+    tokens = max(sum(int((labels[1:] != IGNORED).sum()) for row in rows for _, labels in row), 1)
+    total = 0.0
+    for row in rows:
+        outputs = [_forward(model, input_ids[None]) for input_ids, _ in row]
+        loss = sum(
+            functional.cross_entropy(logits[0, :-1].float(), labels[1:], reduction="sum") / tokens
+            for (logits, _), (_, labels) in zip(outputs, row, strict=True)
+        )
+        if coefficient:
+            layers = [torch.cat(documents) for documents in zip(*(routed for _, routed in outputs), strict=True)]
+            balance = sum(_imbalance(logits, config.num_experts_per_tok) for logits in layers)
+            loss = loss + coefficient * balance / (len(layers) * len(rows))
+        loss.backward()  # type: ignore[union-attr]
+        total += loss.item()  # type: ignore[union-attr]
+    return total
+
+
+def _documents(batch: Mapping[str, Tensor], row: int) -> list[tuple[Tensor, Tensor]]:
+    input_ids = batch["input_ids"][row]
+    length = int(batch["attention_mask"][row].sum()) if "attention_mask" in batch else len(input_ids)
+    labels = batch.get("labels", batch["input_ids"])[row, :length]
+    starts = (batch["position_ids"][row, :length] == 0).nonzero()[1:, 0].tolist() if "position_ids" in batch else []
+    return list(zip(input_ids[:length].tensor_split(starts), labels.tensor_split(starts), strict=True))
+
+
+def _forward(model: Any, input_ids: Tensor) -> tuple[Tensor, Any]:
+    if not is_transformers(model):
+        return anatomy.logits_of(model, input_ids, torch.arange(input_ids.shape[1])[None]), ()
+    output = model(input_ids=input_ids, use_cache=False)
+    return output.logits, getattr(output, "router_logits", ())
+
+
+def _imbalance(router_logits: Tensor, top_k: int) -> Tensor:
+    """The Switch Transformer's loss for one sequence and layer."""
+    shares, experts = router_logits.float().softmax(-1), router_logits.shape[-1]
+    loads = torch.bincount(shares.topk(top_k).indices.flatten(), minlength=experts) / len(shares)
+    return experts * (loads * shares.mean(0)).sum()
