@@ -4,7 +4,7 @@ from autopar.graph.records import ModelGraph
 from autopar.hardware.catalog import catalog_name
 from autopar.plan.plan import Plan, plan_of
 from autopar.plan.workload import Workload
-from autopar.training.twin_plan import counts_of, has_uneven_stages, traits_of
+from autopar.training.twin_plan import counts_of, traits_of
 
 _REACHES = {"window": "a sliding window", "chunk": "an attention chunk", "scan": "a scan's chunk"}
 
@@ -47,7 +47,7 @@ def _exercised(workload: Workload, plan: Plan) -> list[str]:
         "a vocabulary that tp does not divide": has_tp and graph.vocab_size % plan.tp_size,
         f"cp by {plan.cp_method}": plan.cp_size > 1,
         f"the {plan.pp_schedule} schedule": has_pp,
-        "uneven stages": has_uneven_stages(plan),
+        "uneven stages": len(set(plan.pp_split)) > 1,
         f"embeddings tied{' across stages' * has_pp}": is_tied,
     }
     for name, length in reaches_of(graph).items():

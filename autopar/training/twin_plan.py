@@ -127,7 +127,8 @@ def _smaller_plans(real: Plan, graph: ModelGraph, can_shrink: bool) -> Iterator[
                 )
 
 
-def has_uneven_stages(plan: Plan) -> bool:
+def _is_uneven(plan: Plan) -> bool:
+    """Among the stages that hold layers."""
     return len(set(plan.pp_split) - {0}) > 1
 
 
@@ -140,7 +141,7 @@ def layer_choices(real: Plan, outline: Plan, graph: ModelGraph) -> list[tuple[in
     uses = [(layer.kind, mode) for layer, mode in zip(graph.layers, real.recompute, strict=True)]
     needed = {uses.index(use) for use in uses}
     filled = sum(outline.pp_split)
-    count = min(max(len(needed), filled + has_uneven_stages(real), 2), total)
+    count = min(max(len(needed), filled + _is_uneven(real), 2), total)
     spare = [layer for layer in range(total) if layer not in needed]
     fewest = tuple(sorted([*needed, *spare[: count - len(needed)]]))
     return list(dict.fromkeys([fewest, tuple(range(fewest[-1] + 1)), tuple(range(total))]))
@@ -149,7 +150,7 @@ def layer_choices(real: Plan, outline: Plan, graph: ModelGraph) -> list[tuple[in
 def with_layers(real: Plan, outline: Plan, kept: tuple[int, ...]) -> Plan:
     filled = sum(outline.pp_split)
     sizes = list(even_split(len(kept), filled))
-    if has_uneven_stages(real) and filled > 1 and sizes[0] == sizes[-1] > 1 and len(set(sizes)) == 1:
+    if _is_uneven(real) and filled > 1 and min(sizes) == max(sizes) > 1:
         sizes[0], sizes[-1] = sizes[0] + 1, sizes[-1] - 1
     split = tuple(sizes.pop(0) if is_filled else 0 for is_filled in outline.pp_split)
     return replace(outline, pp_split=split, recompute=tuple(real.recompute[layer] for layer in kept))
