@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from autopar.models.blocks import MixerSharding, Segment, Split
     from autopar.models.handlers import register_handler, register_handler_pattern
     from autopar.models.spec import ModelSpec, get_spec, register_spec
+    from autopar.parallel.apply import parallelize
+    from autopar.parallel.model import ParallelModel
     from autopar.search.result import RankedPlan, SearchResult
     from autopar.search.study import search
 
@@ -31,6 +33,7 @@ __all__ = [
     "MixerSharding",
     "ModelSpec",
     "NoPlanFitsError",
+    "ParallelModel",
     "RankedPlan",
     "SearchResult",
     "Segment",
@@ -38,6 +41,7 @@ __all__ = [
     "estimate",
     "get_spec",
     "load_job",
+    "parallelize",
     "register_handler",
     "register_handler_pattern",
     "register_spec",
@@ -53,6 +57,8 @@ _HOMES = {
     "models.blocks": ("MixerSharding", "Segment", "Split"),
     "models.handlers": ("register_handler", "register_handler_pattern"),
     "models.spec": ("ModelSpec", "get_spec", "register_spec"),
+    "parallel.apply": ("parallelize",),
+    "parallel.model": ("ParallelModel",),
     "search.result": ("RankedPlan", "SearchResult"),
     "search.study": ("search",),
 }

@@ -10,12 +10,15 @@ import autopar
 from autopar.cli.estimate import estimate
 from autopar.cli.inspect import inspect
 from autopar.cli.search import search
+from autopar.cli.apply import apply
+from autopar.cli.train import train
+from autopar.cli.verify import verify
 from autopar.errors import AutoparError, AutoparWarning
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _command in (inspect, estimate, search):
+for _command in (inspect, estimate, search, apply, verify, train):
     app.command()(_command)
 
 

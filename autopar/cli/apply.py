@@ -1,0 +1,42 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autopar.cli.options import AsJson, JobPath, Sets, Storage, StudyName, print_json
+from autopar.errors import AutoparError, InputError
+
+
+def apply(
+    path: JobPath,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PLAN.yaml", help="Where to write the plan.")],
+    study: StudyName = None,
+    storage: Storage = None,
+    rank: Annotated[int, typer.Option(help="Which of the ranked plans, from 1.", min=1)] = 1,
+    verifies: Annotated[bool, typer.Option("--verify/--no-verify", help="Check the plan's gradients first.")] = True,
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the study's best plan as a resolved job, after verifying it."""
+    import autopar
+    from autopar.config.loading import save_job
+    from autopar.plan.plan import plan_of
+    from autopar.plan.workload import workload_of
+    from autopar.report.verification import describe_verification
+    from autopar.search.stored import stored_plan
+    from autopar.training.verify import Verification, verify
+
+    job = autopar.load_job(path, sets or ())
+    if output.exists() and output.samefile(path):
+        raise InputError(f"-o {output} is the job itself, whose free keys would be lost; name another file")
+    chosen = stored_plan(job, study, storage, rank)
+    result = verify(chosen.job) if verifies else Verification(ok=False, reason="--no-verify was given")
+    if result.mismatches:
+        raise AutoparError(f"{output} was not written. {describe_verification(result)}")
+    print(describe_verification(result), file=sys.stderr)
+    save_job(chosen.job, output)
+    if as_json:
+        print_json({"path": str(output), "verified": result.ok, "verification": result.to_dict()} | chosen.to_dict())
+    else:
+        print(f"Wrote {output}: {plan_of(workload_of(chosen.job)).describe()}")

@@ -1,0 +1,87 @@
+"""A rank's peak memory: what the allocator reserves on a GPU, and the live tensors' bytes on a CPU."""
+
+import gc
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autopar.torch_private import TorchDispatchMode, tree_leaves
+
+
+class LiveTensors(TorchDispatchMode):
+    """Counts each storage from the op that makes it until it is freed. It slows every op down."""
+
+    def __init__(self, device_type: str = "cpu") -> None:
+        super().__init__()
+        self.device_type = device_type
+        self.live_bytes = self.peak_bytes = 0
+        self._sizes: dict[int, tuple[Any, int]] = {}
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for tensor in (item for item in gc.get_objects() if issubclass(type(item), Tensor)):
+                self._see(tensor)
+                self._see(tensor.grad)
+        resize = torch.UntypedStorage.resize_
+
+        def resized(storage: Any, size: int) -> Any:  # how FSDP2 frees and restores gathered weights
+            resize(storage, size)
+            self._count(storage)
+            return storage
+
+        with patch.object(torch.UntypedStorage, "resize_", resized), self:
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # its local ops come back here
+        result = func(*args, **kwargs or {})
+        for leaf in tree_leaves(result):
+            self._see(leaf)
+        return result
+
+    def _see(self, tensor: Any) -> None:
+        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.device.type == self.device_type:
+            self._count(tensor.untyped_storage())
+
+    def _count(self, storage: Any) -> None:
+        key = id(storage)
+        watcher, before = self._sizes.get(key) or (weakref.ref(storage, lambda _: self._forget(key)), 0)
+        self._sizes[key] = watcher, storage.nbytes()
+        self.live_bytes += storage.nbytes() - before
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+    def _forget(self, key: int) -> None:
+        self.live_bytes -= self._sizes.pop(key)[1]
+
+
+class PeakMemory:
+    """On a CPU only the first two steps are counted: the second has the optimizer's states, and the rest repeat it."""
+
+    COUNTED_STEPS = 2
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.bytes, self._steps = device, 0, 0
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._steps += 1
+        if self.device.type != "cpu":
+            yield
+            self.bytes = torch.cuda.max_memory_reserved(self.device)
+        elif self._steps <= self.COUNTED_STEPS:
+            tensors = LiveTensors()
+            with tensors.counting():
+                yield
+            self.bytes = max(self.bytes, tensors.peak_bytes)
+        else:
+            yield
