@@ -14,13 +14,22 @@ from typing import TYPE_CHECKING, Any
 
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.training import fork_server
-from autopar.training.rank import BACKENDS, Request, loads, select_device, stop_if_reading_script
+from autopar.training.rank import (
+    BACKENDS,
+    INTERFACE_VARIABLES,
+    Request,
+    loads,
+    loopback_interface,
+    select_device,
+    stop_if_reading_script,
+)
 
 if TYPE_CHECKING:
     import torch
 
 DEFAULT_TIMEOUT_S = 1800.0
 _CLEAN_UP_S = 10.0
+_LOOPBACK = "127.0.0.1"
 _OPEN_MPI_NAMES = {
     "RANK": "OMPI_COMM_WORLD_RANK",
     "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
@@ -115,16 +124,23 @@ def joined_group(device: str = "cpu", timeout_s: float = DEFAULT_TIMEOUT_S) -> I
         yield own_device
         return
     rank, world_size = _number("RANK"), _number("WORLD_SIZE")
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
+        os.environ.setdefault("MASTER_ADDR", _LOOPBACK)
+        os.environ.setdefault("MASTER_PORT", "29500")
     if not all(name in os.environ for name in ("MASTER_ADDR", "MASTER_PORT")):
         raise InputError(
             "the ranks need MASTER_ADDR and MASTER_PORT, rank 0's host and a free port on it; "
             "with Open MPI, add -x MASTER_ADDR=HOST -x MASTER_PORT=29500 to mpirun"
         )
+    timeout = timedelta(seconds=timeout_s)
     try:
+        store = None
+        if os.environ["MASTER_ADDR"] in (_LOOPBACK, "localhost"):
+            store = _stay_on_loopback(rank, world_size, timeout)
         dist.init_process_group(
-            BACKENDS[device], rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout_s)
+            BACKENDS[device], store=store, rank=rank, world_size=world_size, timeout=timeout
         )
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, OSError, OverflowError) as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise AutoparError(
             f"rank {rank} of {world_size} could not join the others at {address}: {one_line(error)}"
@@ -132,6 +148,19 @@ def joined_group(device: str = "cpu", timeout_s: float = DEFAULT_TIMEOUT_S) -> I
     yield own_device
     # Not after a failure: the peers may be inside a collective, which NCCL would wait for.
     dist.destroy_process_group()
+
+
+def _stay_on_loopback(rank: int, world_size: int, timeout: timedelta) -> "torch.distributed.Store | None":
+    """PyTorch would listen on every interface, even for ranks that share a machine."""
+    import torch.distributed as dist
+
+    for name in INTERFACE_VARIABLES:
+        os.environ.setdefault(name, loopback_interface())
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun has opened the store
+        return None
+    port = _number("MASTER_PORT")
+    listener = socket.create_server((_LOOPBACK, port)).detach() if rank == 0 else None
+    return dist.TCPStore(_LOOPBACK, port, world_size, rank == 0, timeout, master_listen_fd=listener)
 
 
 def _number(variable: str) -> int:

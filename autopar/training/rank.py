@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
 BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _SCRIPT_MODULE = "__mp_main__"  # as in multiprocessing, so a script's main guard holds
 _TRACEBACK_FRAMES = 8
 _LINGER_S = 5.0
@@ -94,6 +94,10 @@ def select_device(device: str, local_rank: int) -> "torch.device":
     return torch.device("cuda", local_rank)
 
 
+def loopback_interface() -> str:
+    return "lo0" if sys.platform == "darwin" else "lo"
+
+
 def _die_with_supervisor() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
@@ -102,12 +106,11 @@ def _die_with_supervisor() -> None:
 
 
 def _adopt_surroundings(request: Request, rank: int) -> None:
-    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     os.environ.clear()
     os.environ.update(request.environment)
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(request.world_size)))
-    os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback))
+    os.environ.update(dict.fromkeys(INTERFACE_VARIABLES, loopback_interface()))
     os.chdir(request.folder)
     sys.path[:], sys.argv[:] = request.path, request.argv
     sys.path_importer_cache.clear()
