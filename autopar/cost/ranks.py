@@ -47,7 +47,7 @@ class Pipeline:
             self.fill_shares,
             self.engine,
             self.micro_batches,
-            held.reshape(len(held), -1) @ units.micro_s[point].ravel() + extra_s,
+            held.reshape(len(held), self.parts.count * MODES) @ units.micro_s[point].ravel() + extra_s,
             parts @ units.weight_grad_s[point],
             parts @ units.step_s[point] + units.fixed_s[point],
             units.send_s[point],
@@ -55,7 +55,8 @@ class Pipeline:
 
     def activation_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """[row, moment]"""
-        by_stage = counts.reshape(*counts.shape[:2], -1) @ self.units.activation_bytes[self.point].ravel()
+        sizes = self.units.activation_bytes[self.point]
+        by_stage = counts.reshape(*counts.shape[:2], sizes.size) @ sizes.ravel()
         return (self.in_flight[rank] @ by_stage[..., None])[..., 0]
 
     def lasting_bytes(self, parts: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-# How each trainer behaves. The fields are explained in engines.py; docs/cost-model.md gives the sources.
+# How each trainer behaves. The fields are explained in engines.py and docs/cost-model.md.
 torch: &fsdp2
   zero_stages: [0, 2, 3]
   schedules: [gpipe, 1f1b, interleaved_1f1b, interleaved_zero_bubble, zbv, dualpipev]

@@ -111,4 +111,6 @@ def _verdict(result: "SearchResult") -> str:
         return "No untried plan can enter this list."
     if result.gap is None:
         return "No plan has fitted yet; raise --trials."
+    if result.gap == 0:
+        return "No untried layout can beat the first plan, but the list is not proven."
     return f"Not proven: an untried plan may take up to {result.gap:.1%} less time than the best."

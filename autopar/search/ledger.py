@@ -57,7 +57,7 @@ class Ledger:
         """Take in what any worker has stored since the last call."""
         trials = self.storage.get_all_trials(self._study_id, deepcopy=False)
         numbers, self._unfinished, self.running = [*self._unfinished, *range(self._seen, len(trials))], [], {}
-        self._seen = len(trials)
+        self._seen, dead = len(trials), []
         for trial in (trials[number] for number in numbers):
             claim = trial.user_attrs.get("claim")
             key = tuple(claim["layout"]) if claim and claim["pricing"] == self.pricing else None
@@ -70,9 +70,13 @@ class Ledger:
             elif trial.state == TrialState.RUNNING and claim:
                 self._unfinished.append(trial.number)
                 if _is_dead(claim):
-                    self._close(trial.number, TrialState.FAIL)
+                    dead.append(trial.number)
                 elif key and claim["worker"] != self._worker:
                     self.running[trial.number] = key
+        for number in dead:
+            self._close(number, TrialState.FAIL)
+        if dead:
+            self.sync()  # so that the deaths count before the next proposal
 
     def is_taken(self, key: Key) -> bool:
         return key in self.running.values() or self.deaths[key] >= MOST_DEATHS

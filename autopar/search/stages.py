@@ -7,10 +7,12 @@ import numpy as np
 from autopar.config.choices import RECOMPUTE_MODES
 from autopar.cost.parts import MODES
 from autopar.cost.ranks import Pipeline, step_s, with_ends
-from autopar.search.recompute import Recomputation, least_recomputation
-from autopar.search.splits import Splits, lists_every_split, rank_rows, runs_of
+from autopar.search.paths import Paths
+from autopar.search.recompute import Recomputation, least_recomputation, recomputation_floor_s
+from autopar.search.splits import Splits, lists_every_split, rank_rows
 
 TOLERANCE = 1e-9  # relative; rounding differs with the order of a sum
+_FEW_RIVALS = 4
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,28 @@ class StageSolver:
             found = least_recomputation(pipeline, rank[wanted], counts[wanted], self.limit_bytes)
         self.is_exact &= found.is_exact
         extra_s[wanted], recomputed[wanted] = found.extra_s, found.counts
+        return *self._times_s(counts, extra_s), recomputed
+
+    def _floors_s(self, rank: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Lower bounds on the times that `_fitted` gives."""
+        if self.stack:
+            return self.pipeline.times_s(counts)
+        return self._times_s(counts, recomputation_floor_s(self.pipeline, rank, counts, self.limit_bytes))
+
+    def _times_s(self, counts: np.ndarray, extra_s: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         fits = np.isfinite(extra_s)
-        own_s, wait_s = pipeline.times_s(counts, np.where(fits, extra_s, 0))
-        return np.where(fits, own_s, np.inf), wait_s, recomputed
+        own_s, wait_s = self.pipeline.times_s(counts, np.where(fits, extra_s, 0))
+        return np.where(fits, own_s, np.inf), wait_s
 
     def _among_listed(self, stated: Splits | None, cutoff_s: float) -> Staging | None:
         rows = rank_rows(self.pipeline.schedule, self.layer_units, self.pipeline.parts.layer_kinds, stated)
-        own_s, wait_s = self.pipeline.times_s(rows.counts)
-        rivals = np.flatnonzero(step_s(own_s[rows.row_of], wait_s[rows.row_of]) < cutoff_s)
+        own_s, wait_s = self._floors_s(rows.rank, rows.counts)
+        floors_s = step_s(own_s[rows.row_of], wait_s[rows.row_of])
+        rivals = np.flatnonzero(floors_s < cutoff_s)
+        if len(rivals) > _FEW_RIVALS:  # the most promising one's true time rules out most of the others
+            first = rows.row_of[floors_s.argmin()]
+            own_s, wait_s, _ = self._fitted(rows.rank, rows.counts, first)
+            rivals = rivals[floors_s[rivals] <= step_s(own_s[first], wait_s[first]) * (1 + 2 * TOLERANCE)]
         if not len(rivals):
             return None
         self.plans_priced += len(rivals)
@@ -93,21 +109,32 @@ class StageSolver:
         longest = self._longest_stage(cutoff_s - least_wait_s)
         if longest * schedule.ranks < layers:
             return None
-        runs = runs_of(self.layer_units, kinds, 1 << longest.bit_length())
-        shortest = max(layers - longest * (schedule.ranks - 1), 0)
-        ending_at = runs.ending_at[:, shortest : longest + 1]
-        used = np.unique(ending_at)
-        ending_at, used = np.searchsorted(used, ending_at), used[used < len(runs.layers)]
-        rank = np.repeat(np.arange(schedule.ranks), len(used))
-        counts = with_ends(schedule, rank, np.tile(runs.layers[used], (schedule.ranks, 1))[:, None])
-        wanted = (pipeline.times_s(counts)[0] + least_wait_s < cutoff_s) & counts.any((1, 2, 3))
+        paths = Paths(self.layer_units, kinds, schedule.ranks, longest)
+        rank = np.repeat(np.arange(schedule.ranks), len(paths.runs))
+        counts = with_ends(schedule, rank, np.tile(paths.runs, (schedule.ranks, 1))[:, None])
+        shape, own_limit_s = (schedule.ranks, len(paths.runs)), cutoff_s - least_wait_s
+        wanted = np.flatnonzero((pipeline.times_s(counts)[0] < own_limit_s) & counts.any((1, 2, 3)))
+        floors_s = np.full(len(rank), np.inf)
+        floors_s[wanted] = self._floors_s(rank[wanted], counts[wanted])[0]
+        if paths.cheapest(floors_s.reshape(shape), np.maximum)[0] >= own_limit_s:
+            return None
         own_s, wait_s, recomputed = (
-            figure.reshape(schedule.ranks, len(used), *figure.shape[1:])
-            for figure in self._fitted(rank, counts, np.flatnonzero(wanted))
+            figure.reshape(*shape, *figure.shape[1:])
+            for figure in self._fitted(rank, counts, np.flatnonzero(floors_s < own_limit_s))
         )
-        own_s, wait_s = (np.column_stack([x, np.full(schedule.ranks, np.inf)]) for x in (own_s, wait_s))
-        paths, ranks, best = _Paths(ending_at, shortest), np.arange(schedule.ranks), None
-        # The most balanced split, then those that wait less at the price of a slower rank.
+        return self._best_path(paths, own_s, wait_s, recomputed, cutoff_s, least_wait_s)
+
+    def _best_path(
+        self,
+        paths: Paths,
+        own_s: np.ndarray,
+        wait_s: np.ndarray,
+        recomputed: np.ndarray,
+        cutoff_s: float,
+        least_wait_s: float,
+    ) -> Staging | None:
+        """The most balanced split, then those that wait less at the price of a slower rank."""
+        ranks, best = np.arange(len(own_s)), None
         floor_s = paths.cheapest(own_s, np.maximum)[0]
         ceiling_s, is_first = floor_s, True
         while floor_s <= ceiling_s < cutoff_s - least_wait_s:
@@ -133,26 +160,3 @@ class StageSolver:
         return int(
             min((own_limit_s - base_s) / layer_s, self.limit_bytes / layer_bytes, len(self.layer_units))
         )
-
-
-class _Paths:
-    def __init__(self, ending_at: np.ndarray, shortest: int) -> None:
-        self.ending_at = ending_at
-        self.lengths = shortest + np.arange(ending_at.shape[1])
-        self.starts = np.maximum(np.arange(len(ending_at))[:, None] - self.lengths, 0)
-
-    def cheapest(self, costs: np.ndarray, combine: np.ufunc) -> tuple[float, np.ndarray, np.ndarray]:
-        """`costs` is [rank, run]. Gives the total, and each rank's length and run."""
-        reached = np.full(len(self.ending_at), np.inf)
-        reached[0] = 0
-        tables = []
-        for rank_costs in costs:
-            tables.append(combine(reached[self.starts], rank_costs[self.ending_at]))
-            reached = tables[-1].min(1)
-        boundary, steps = len(reached) - 1, []
-        for table in reversed(tables):
-            choice = table[boundary].argmin()
-            steps.append((self.lengths[choice], self.ending_at[boundary, choice]))
-            boundary = self.starts[boundary, choice]
-        lengths, runs = np.array(steps[::-1]).T
-        return float(reached[-1]), lengths, runs

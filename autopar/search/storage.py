@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBStorage
+from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, get_storage
 from optuna.storages.journal import BaseJournalBackend
 
 from autopar.errors import AutoparError, InputError, one_line
@@ -103,7 +103,7 @@ def open_storage(location: str | None, study_name: str) -> BaseStorage:
     assert location
     with database_errors(location):
         try:
-            return RDBStorage(location)
+            return get_storage(location)  # wrapped in the cache that a study uses
         except ImportError as error:
             cause = one_line(error.__cause__ or error)
             raise InputError(

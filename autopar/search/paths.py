@@ -1,0 +1,33 @@
+"""Splits with one stage to a rank, as paths through the boundaries between layers."""
+
+import numpy as np
+
+from autopar.search.splits import runs_of
+
+
+class Paths:
+    def __init__(self, layer_units: tuple[int, ...], kinds: int, ranks: int, longest: int) -> None:
+        """No rank takes more than `longest` layers."""
+        runs = runs_of(layer_units, kinds, 1 << longest.bit_length())
+        self.lengths = np.arange(max(len(layer_units) - longest * (ranks - 1), 0), longest + 1)
+        ending_at = runs.ending_at[:, self.lengths]
+        used = np.unique(ending_at)
+        self.runs = runs.layers[used[used < len(runs.layers)]]  # [run, unit]
+        self.ending_at = np.searchsorted(used, ending_at)
+        self.starts = np.maximum(np.arange(len(ending_at))[:, None] - self.lengths, 0)
+
+    def cheapest(self, costs: np.ndarray, combine: np.ufunc) -> tuple[float, np.ndarray, np.ndarray]:
+        """`costs` is [rank, run]. Gives the total, and each rank's length and run."""
+        reached = np.full(len(self.ending_at), np.inf)
+        reached[0] = 0
+        tables = []
+        for rank_costs in np.column_stack([costs, np.full(len(costs), np.inf)]):
+            tables.append(combine(reached[self.starts], rank_costs[self.ending_at]))
+            reached = tables[-1].min(1)
+        boundary, steps = len(reached) - 1, []
+        for table in reversed(tables):
+            choice = table[boundary].argmin()
+            steps.append((self.lengths[choice], self.ending_at[boundary, choice]))
+            boundary = self.starts[boundary, choice]
+        lengths, runs = np.array(steps[::-1]).T
+        return float(reached[-1]), lengths, runs

@@ -1,0 +1,171 @@
+import random
+import re
+
+import pytest
+
+import autopar
+from autopar.config.loading import with_values
+from autopar.search.frontier import Frontier
+from autopar.search.space import space_of
+from tests.helpers import job, tiny
+
+WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 128, "num_hidden_layers": 9}
+DENSE = tiny("llama", **WIDE, vocab_size=32768)
+MODELS = [
+    DENSE,
+    tiny("qwen3_moe", **WIDE, moe_intermediate_size=1024, mlp_only_layers=[0, 1]),
+    tiny("gemma2", **WIDE, vocab_size=131072),
+    tiny("qwen3_next", **WIDE),
+]
+
+
+def search(stated, **options):
+    return autopar.search(stated, storage="memory", **options)
+
+
+def random_job(seed):
+    pick = random.Random(seed).choice
+    return job(
+        MODELS[seed % len(MODELS)],
+        engine=pick(["torch", "torchtitan", "megatron"]),
+        cluster={"nodes": pick([1, 2, 3]), "devices_per_node": 2, "memory_gib": pick([16, 24, 80])},
+        training={"seq_len": pick([512, 4096]), "global_batch_size": pick([2, 12, 32])},
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_default_search_equals_the_exhaustive_one_and_estimate(seed):
+    found, everything = search(random_job(seed), top=3), search(random_job(seed), top=3, exhaustive=True)
+    assert found.optimal and found.gap == 0 and found.trials <= everything.trials
+    assert found.plans == everything.plans
+    times_s = [plan.estimate.step_time_s for plan in found.plans]
+    assert times_s == pytest.approx(sorted(times_s), rel=1e-8)
+    for plan in found.plans:
+        assert plan.estimate.fits
+        assert autopar.estimate(autopar.load_job(plan.job.to_dict())) == plan.estimate
+
+
+@pytest.mark.parametrize("seed", range(12, 20))
+def test_no_bound_is_above_a_true_cost(seed):
+    stated = random_job(seed)
+    frontier = Frontier(stated, space_of(stated), 1)
+    candidates = list(frontier.untried())
+    assert candidates
+    for candidate in candidates:
+        assert max(candidate.bound_s, candidate.branch.floor_s) <= candidate.solve().step_time_s
+
+
+def test_a_search_that_stops_early_reports_a_true_gap():
+    early, whole = (search(job(DENSE), trials=trials) for trials in (1, None))
+    assert early.trials == 1 and not early.optimal
+    assert early.plans[0].estimate.step_time_s * (1 - early.gap) <= whole.plans[0].estimate.step_time_s
+
+
+def test_the_top_plans_differ_in_their_degrees_and_beat_plain_fsdp():
+    found = search(job(DENSE))
+    plans = [plan.job.accelerator for plan in found.plans]
+    assert len({(plan.dp_size, plan.tp_size, plan.cp_size, plan.pp_size) for plan in plans}) == 5
+    assert found.baseline.job.accelerator.dp_shard_size == 8
+    assert found.plans[0].estimate.step_time_s <= found.baseline.estimate.step_time_s
+
+
+def test_values_are_fixed_and_lists_are_the_candidates():
+    plan = {"tp_size": [2, 4], "pp_size": 2, "pp_schedule": "gpipe", "recompute": ["selective", "full"]}
+    found = search(job(DENSE, accelerator=plan, training={"micro_batch_size": 2}), top=10)
+    assert {each.job.accelerator.tp_size for each in found.plans} == {2, 4}
+    for each in found.plans:
+        chosen = each.job.accelerator
+        assert (chosen.pp_size, chosen.pp_schedule, chosen.recompute) == (2, "gpipe", "selective")
+        assert (each.job.training.micro_batch_size, each.job.training.global_batch_size) == (2, 16)
+
+
+def test_a_fixed_split_and_a_recompute_mapping_are_kept():
+    plan = {"pp_split": {"layers": [1, 2, 2, 4]}, "recompute": {"0-2": "full", "7": "selective"}}
+    found = search(job(DENSE, accelerator=plan), top=10)
+    assert {each.job.accelerator.pp_size for each in found.plans} == {2, 4}
+    for each in found.plans:
+        assert plan.items() <= each.job.to_dict()["accelerator"].items()
+
+
+def test_both_cp_methods_are_tried_without_tp():
+    def best_s(cp_method):
+        plan = {"tp_size": 1, "cp_size": 4, "cp_method": cp_method}
+        stated = job(DENSE, accelerator=plan, training={"seq_len": 8192})
+        return search(stated, top=1).plans[0].estimate.step_time_s
+
+    ulysses, gather_kv = best_s("ulysses"), best_s("gather_kv")
+    assert ulysses != gather_kv
+    assert best_s(["ulysses", "gather_kv"]) == best_s(["gather_kv", "ulysses"]) == min(ulysses, gather_kv)
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        ({"tp_size": 3}, r"accelerator.tp_size is 3, .* Legal values: 1, 2, 4\."),
+        ({"dp_size": 8, "tp_size": 2}, "must be the cluster's 8 devices"),
+        ({"zero_stage": 1}, "Legal values: 0, 2, 3"),
+        ({"pp_size": 2, "pp_split": {"layers": [3, 3, 3]}}, "each stage needs one entry"),
+        ({"pp_split": {"layers": [4, 4]}}, "add up to 8"),
+        ({"pp_size": 2, "pp_schedule": "zbv", "pp_virtual_stages": 3}, "2 under zbv"),
+        ({"pp_size": 8, "pp_schedule": "dualpipev"}, "accelerator.pp_"),
+        ({"recompute": {"9": "full"}}, "layers are 0-8"),
+    ],
+)
+def test_an_illegal_fixed_value_names_its_rule(plan, message):
+    with pytest.raises(autopar.InputError, match=message):
+        search(job(DENSE, accelerator=plan))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"top": 0}, "--top is 0"), ({"trials": 0}, "--trials is 0"), ({"sampler": "tpx"}, "did you mean tpe")],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(autopar.InputError, match=message):
+        search(job(), **options)
+
+
+def test_nodes_idle_where_no_plan_can_use_them_all():
+    best = search(job(cluster={"nodes": 7})).plans[0]
+    assert best.job.cluster.nodes < 7
+    assert autopar.estimate(best.job) == best.estimate
+
+
+def test_nodes_idle_where_that_is_faster():
+    slow_network = job(DENSE, cluster={"nodes": 2, "inter_node_gb_per_s": 0.01})
+    assert search(slow_network).plans[0].job.cluster.nodes == 1
+    assert search(with_values(slow_network, {"search.space": "simple"})).plans[0].job.cluster.nodes == 2
+
+
+def test_a_space_file_fills_only_what_the_job_leaves_free(tmp_path):
+    space = tmp_path / "space.yaml"
+    space.write_text("accelerator: {tp_size: 4, pp_size: 1}\n")
+    found = search(job(DENSE, search={"space": str(space)}, accelerator={"pp_size": 2}))
+    assert {(each.job.accelerator.tp_size, each.job.accelerator.pp_size) for each in found.plans} == {(4, 2)}
+    space.write_text("accelerator: {tp_sise: 4}\n")
+    with pytest.raises(autopar.InputError, match="did you mean"):
+        search(job(search={"space": str(space)}))
+
+
+def test_when_nothing_fits_each_fix_works():
+    plan = {"zero_stage": 0, "tp_size": 1, "pp_size": 1}
+    stated = job(DENSE, cluster={"memory_gib": 8}, accelerator=plan)
+    with pytest.raises(autopar.NoPlanFitsError, match=r"The nearest \(.*\) needs .* GiB short") as raised:
+        search(stated)
+    keys = re.findall(r"set (\S+) to auto", str(raised.value))
+    assert "accelerator.zero_stage" in keys
+    assert all(search(with_values(stated, {key: "auto"}), top=1).plans for key in keys)
+
+
+def test_too_small_a_cluster_is_told_how_many_nodes_would_do():
+    stated = job(DENSE, cluster={"memory_gib": 8, "devices_per_node": 1})
+    with pytest.raises(autopar.NoPlanFitsError) as raised:
+        search(stated)
+    nodes = int(re.search(r"raise cluster.nodes to (\d+)", str(raised.value))[1])
+    assert search(with_values(stated, {"cluster.nodes": nodes}), top=1).plans
+
+
+def test_405b_is_planned_from_its_dimensions_alone():
+    training = {"seq_len": 8192, "global_batch_size": 512}
+    found = search(job("llama-3.1-405b", cluster={"nodes": 64}, training=training), top=1)
+    assert found.optimal and found.plans[0].estimate.fits
