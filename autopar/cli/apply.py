@@ -10,11 +10,15 @@ from autopar.errors import AutoparError, InputError
 
 def apply(
     path: JobPath,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="PLAN.yaml", help="Where to write the plan.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="PLAN.yaml", help="Where to write the plan.")
+    ],
     study: StudyName = None,
     storage: Storage = None,
     rank: Annotated[int, typer.Option(help="Which of the ranked plans, from 1.", min=1)] = 1,
-    verifies: Annotated[bool, typer.Option("--verify/--no-verify", help="Check the plan's gradients first.")] = True,
+    verifies: Annotated[
+        bool, typer.Option("--verify/--no-verify", help="Check the plan's gradients first.")
+    ] = True,
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:
@@ -37,6 +41,8 @@ def apply(
     print(describe_verification(result), file=sys.stderr)
     save_job(chosen.job, output)
     if as_json:
-        print_json({"path": str(output), "verified": result.ok, "verification": result.to_dict()} | chosen.to_dict())
+        print_json(
+            {"path": str(output), "verified": result.ok, "verification": result.to_dict()} | chosen.to_dict()
+        )
     else:
         print(f"Wrote {output}: {plan_of(workload_of(chosen.job)).describe()}")

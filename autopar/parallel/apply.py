@@ -69,7 +69,9 @@ def _join_launcher(job: Job) -> None:
 def build_parallel_model(job: Job, blueprint: Blueprint) -> ParallelModel:
     """With room for this rank's shards, not yet filled."""
     plan, is_cpu = blueprint.plan, device_type(job) == "cpu"
-    mesh = build_mesh(plan, torch.device("cpu") if is_cpu else torch.device("cuda", torch.cuda.current_device()))
+    mesh = build_mesh(
+        plan, torch.device("cpu") if is_cpu else torch.device("cuda", torch.cuda.current_device())
+    )
     with torch.device("meta"):
         skeleton = build_model(job).to("meta")
     running = Running(blueprint, mesh, job.training.seed)
@@ -106,7 +108,9 @@ def _build_stage(job: Job, model: nn.Module, info: StageInfo, running: Running, 
     return stage
 
 
-def _split_layer(stage: Stage, index: int, job: Job, balancer: Balancer, coefficient: float, is_hooked: bool) -> None:
+def _split_layer(
+    stage: Stage, index: int, job: Job, balancer: Balancer, coefficient: float, is_hooked: bool
+) -> None:
     running = stage.running
     plan, layer = running.blueprint.plan, running.blueprint.layers[index]
     module = stage.modules_by_path[layer.path]

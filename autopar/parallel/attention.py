@@ -21,7 +21,9 @@ def route_attention(layer: nn.Module, running: Running, keeps_scores: bool) -> N
         attention.attend_through(module, attend)
 
 
-def _attend(running: Running, keeps_scores: bool, query: Tensor, key: Tensor, value: Tensor, call: Attention) -> Tensor:
+def _attend(
+    running: Running, keeps_scores: bool, query: Tensor, key: Tensor, value: Tensor, call: Attention
+) -> Tensor:
     call = replace(call, positions=running.batch.packed_positions, keeps_scores=keeps_scores)
     cp = running.mesh.cp
     if cp.size == 1:

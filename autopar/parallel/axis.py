@@ -59,11 +59,15 @@ class Axis:
 
     def swap(self, tensor: Tensor, split_dim: int, gather_dim: int) -> Tensor:
         return self._paired(
-            tensor, lambda x: self._swapped(x, split_dim, gather_dim), lambda g: self._swapped(g, gather_dim, split_dim)
+            tensor,
+            lambda x: self._swapped(x, split_dim, gather_dim),
+            lambda g: self._swapped(g, gather_dim, split_dim),
         )
 
     def send_rows(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return self._paired(rows, lambda x: self.traded(x, sent, received), lambda g: self.traded(g, received, sent))
+        return self._paired(
+            rows, lambda x: self.traded(x, sent, received), lambda g: self.traded(g, received, sent)
+        )
 
     def _paired(self, tensor: Tensor, forward: Move, backward: Move) -> Tensor:
         return tensor if self.size == 1 else _Paired.apply(tensor, forward, backward)

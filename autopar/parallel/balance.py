@@ -33,7 +33,9 @@ class _WithLoss(torch.autograd.Function):
 def balance_coefficient(model: nn.Module) -> float:
     """Of the loss that the config turns on. Transformers' own, pooled over the micro-batch, is turned off."""
     coefficient = 0.0
-    configs = {id(module.config): module.config for module in model.modules() if hasattr(module, "config")}
+    configs: dict[int, Any] = {
+        id(module.config): module.config for module in model.modules() if hasattr(module, "config")
+    }
     for config in configs.values():
         if getattr(config, "output_router_logits", False):
             coefficient = getattr(config, "router_aux_loss_coef", coefficient)
@@ -45,7 +47,9 @@ class Balancer:
     def __init__(self, running: Running, global_batch_size: int) -> None:
         self.running = running
         blueprint = running.blueprint
-        routers = sum(block.kind == "moe" for layer in blueprint.layers for block in blueprint.blocks[layer.kind])
+        routers = sum(
+            block.kind == "moe" for layer in blueprint.layers for block in blueprint.blocks[layer.kind]
+        )
         self.terms = max(routers, 1) * global_batch_size
         self.loss = torch.zeros((), device=running.mesh.device)  # this rank's share
         self._biased: list[tuple[nn.Module, Tensor]] = []  # with the tokens that each expert has had
@@ -58,7 +62,9 @@ class Balancer:
             self._biased.append((owner, load))
             wrap_forward(module.get_submodule(block.experts_path), partial(self._count, load))
         if coefficient:
-            router = next((child for name, child in module.named_children() if name in rules()["moe"]["router"]), None)
+            router = next(
+                (child for name, child in module.named_children() if name in rules()["moe"]["router"]), None
+            )
             if router is None or not block.top_k:
                 raise InputError(
                     f"output_router_logits is on, but {block.path} has no router that autopar knows; "
@@ -70,27 +76,41 @@ class Balancer:
         is_real, tp = self.running.batch.is_real, self.running.mesh.tp
         return is_real.chunk(tp.size, 1)[tp.rank] if self.running.mesh.ep.size > 1 else is_real
 
-    def _count(self, load: Tensor, forward: Callable[..., Tensor], hidden: Tensor, chosen: Tensor, *rest: Any) -> Tensor:
+    def _count(
+        self, load: Tensor, forward: Callable[..., Tensor], hidden: Tensor, chosen: Tensor, *rest: Any
+    ) -> Tensor:
         if torch.is_grad_enabled() and not is_in_backward():
-            load.scatter_add_(0, chosen.flatten(), self._real_tokens().flatten().repeat_interleave(chosen.shape[1]).float())
+            load.scatter_add_(
+                0, chosen.flatten(), self._real_tokens().flatten().repeat_interleave(chosen.shape[1]).float()
+            )
         return forward(hidden, chosen, *rest)
 
     def _add_loss(
-        self, router: nn.Module, block: Block, coefficient: float, forward: Callable[..., Any], *args: Any, **kwargs: Any
+        self,
+        router: nn.Module,
+        block: Block,
+        coefficient: float,
+        forward: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         seen: list[Any] = []
         with router.register_forward_hook(lambda module, inputs, output: seen.append(output)):
             output = forward(*args, **kwargs)
         mesh, is_real = self.running.mesh, self._real_tokens()
         tensors = seen[0] if isinstance(seen[0], tuple) else seen
-        logits = next(tensor for tensor in tensors if tensor.is_floating_point() and tensor.shape[-1] == block.experts)
+        logits = next(
+            tensor for tensor in tensors if tensor.is_floating_point() and tensor.shape[-1] == block.experts
+        )
         shares = logits.float().softmax(-1).view(*is_real.shape, -1)
         picks = torch.zeros_like(shares).scatter_(-1, shares.topk(block.top_k).indices, 1.0)
         counts = mesh.cp.summed((picks * is_real[..., None]).sum(1))
         has_own_tokens = mesh.ep.size > 1
         counts = mesh.tp.summed(counts) if has_own_tokens else counts
         weights = counts / self.running.batch.real_tokens.clamp(min=1)[:, None] ** 2
-        loss = (weights * (shares * is_real[..., None]).sum(1)).sum() * (coefficient * block.experts / self.terms)
+        loss = (weights * (shares * is_real[..., None]).sum(1)).sum() * (
+            coefficient * block.experts / self.terms
+        )
         copies = 1 if has_own_tokens else mesh.tp.size
         if not is_in_backward():
             self.loss += loss.detach() / copies
@@ -105,7 +125,9 @@ class Balancer:
         mesh = self.running.mesh
         loads = mesh.dp.summed(mesh.cp.summed(torch.cat([load for _, load in self._biased])))
         loads = mesh.tp.summed(loads) if mesh.ep.size > 1 else loads
-        for (owner, own), load in zip(self._biased, loads.split([len(own) for _, own in self._biased]), strict=True):
+        for (owner, own), load in zip(
+            self._biased, loads.split([len(own) for _, own in self._biased]), strict=True
+        ):
             bias = getattr(owner, BIAS_NAME)
             if not isinstance(bias, nn.Parameter):
                 bias += rate * torch.sign(load.double().sum() - len(load) * load.double()).to(bias.dtype)

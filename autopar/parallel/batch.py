@@ -59,7 +59,9 @@ def micro_batches(
     targets = labels.roll(-1, 1)
     is_packed = bool(starts.any())
     if is_packed and blueprint.packing_refusal:
-        raise InputError(f"this model cannot keep packed documents apart, because {blueprint.packing_refusal}")
+        raise InputError(
+            f"this model cannot keep packed documents apart, because {blueprint.packing_refusal}"
+        )
     mine = cp_order(plan, training.seq_len, mesh.device)[mesh.cp.rank]
     return [
         MicroBatch(
@@ -76,17 +78,23 @@ def micro_batches(
     ]
 
 
-def _own_rows(batch: Mapping[str, Tensor], training: TrainingSection, rows: int, mesh: Mesh) -> dict[str, Tensor]:
+def _own_rows(
+    batch: Mapping[str, Tensor], training: TrainingSection, rows: int, mesh: Mesh
+) -> dict[str, Tensor]:
     for key in batch:
         if key not in _KEYS:
             raise InputError(f"the batch has {key!r}, which a plan cannot carry; {suggest(key, _KEYS)}")
     if "input_ids" not in batch:
         raise InputError("the batch needs input_ids")
     shape = tuple(batch["input_ids"].shape)
-    if len(shape) != 2 or shape[0] not in (rows, training.global_batch_size) or not 0 < shape[1] <= training.seq_len:
+    if (
+        len(shape) != 2
+        or shape[0] not in (rows, training.global_batch_size)
+        or not 0 < shape[1] <= training.seq_len
+    ):
         raise InputError(
-            f"input_ids has shape {shape}; expected the {training.global_batch_size} rows of the whole batch, "
-            f"or this dp rank's {rows}, of at most {training.seq_len} tokens"
+            f"input_ids has shape {shape}; expected the {training.global_batch_size} rows of the whole "
+            f"batch, or this dp rank's {rows}, of at most {training.seq_len} tokens"
         )
     for key, tensor in batch.items():
         if tuple(tensor.shape) != shape:
@@ -102,7 +110,9 @@ def _check(input_ids: Tensor, labels: Tensor, is_real: Tensor, positions: Tensor
         f"labels must be {IGNORED} or from 0 to {vocab_size - 1}": ((labels < 0) & (labels != IGNORED))
         | (labels >= vocab_size),
         "attention_mask may mask only the end of a row; pad on the right": is_real[:, 1:] & ~is_real[:, :-1],
-        "position_ids must count up from 0 in each document": torch.cat([positions[:, :1] != 0, ~counts_on], 1),
+        "position_ids must count up from 0 in each document": torch.cat(
+            [positions[:, :1] != 0, ~counts_on], 1
+        ),
     }
     for fault, is_broken in faults.items():
         if is_broken.any():

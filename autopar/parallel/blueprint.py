@@ -40,7 +40,9 @@ def blueprint_of(workload: Workload) -> Blueprint:
         blocks={kind.name: kind.blocks for kind in kinds},
         embedding=tuple(parameter.name for parameter in graph.embedding.parameters),
         head=tuple(parameter.name for parameter in graph.head.parameters),
-        vocabulary=tuple(dict.fromkeys(p.name.rpartition(".")[0] for end in ends for p in end.parameters if p.split)),
+        vocabulary=tuple(
+            dict.fromkeys(p.name.rpartition(".")[0] for end in ends for p in end.parameters if p.split)
+        ),
         towers=tuple(layer.path for layer in graph.towers),
         hidden_size=graph.hidden_size,
         vocab_size=graph.vocab_size,
@@ -58,12 +60,16 @@ def training_refusal(workload: Workload) -> str | None:
             f"engine is {workload.engine.name}, which autopar prices but does not run; "
             "run the plan in that trainer, or search again with engine: torch"
         )
-    reason = graph.refusals.get("train") or ("it is not causal" if graph.architecture.endswith("ForMaskedLM") else None)
+    reason = graph.refusals.get("train") or (
+        "it is not causal" if graph.architecture.endswith("ForMaskedLM") else None
+    )
     return reason and f"{graph.architecture} can be planned but not trained, because {reason}"
 
 
 def _packing_refusal(graph: ModelGraph) -> str | None:
     """What keeps cp from seeing every way in which tokens meet keeps packing from it too."""
-    if any(block.kind == "mixer" and block.splits and not is_built_in(block.handler) for block in graph.blocks):
+    if any(
+        block.kind == "mixer" and block.splits and not is_built_in(block.handler) for block in graph.blocks
+    ):
         return "a registered handler shards one of its mixers"
     return graph.refusals.get("cp")

@@ -30,7 +30,9 @@ def shard_states(stage: Stage, dtype: torch.dtype) -> None:
             for part in module.modules()
             if experts.is_experts(part)
             for parameter in part.parameters()
-            if sharding.shards_second_dim(Parameter("", (), "expert"), list(parameter.shape), states["shard"].size())
+            if sharding.shards_second_dim(
+                Parameter("", (), "expert"), list(parameter.shape), states["shard"].size()
+            )
         }
         if not isinstance(module, FSDPModule):
             fully_shard(
@@ -46,7 +48,11 @@ def shard_states(stage: Stage, dtype: torch.dtype) -> None:
         group(module, on_ep=True)
     paths = [blueprint.layers[index].path for index in stage.info.layers] + list(blueprint.towers)
     # The head's weights are needed again at once, so it stays with the root, which is never resharded early.
-    paths += [path for path in blueprint.vocabulary[:1] if all(len(s.places) == 1 for _, s in stage.slots.within(path))]
+    paths += [
+        path
+        for path in blueprint.vocabulary[:1]
+        if all(len(s.places) == 1 for _, s in stage.slots.within(path))
+    ]
     for path in [] if is_done else paths:
         if path in stage.modules_by_path and stage.modules_by_path[path] in held and stage.slots.within(path):
             group(stage.modules_by_path[path])

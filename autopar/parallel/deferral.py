@@ -17,7 +17,9 @@ from autopar.parallel.running import Running, wrap_forward
 
 class _InputGradientFirst(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, product: Callable[[Tensor], Tensor], weights: list[Tensor], running: Running) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, product: Callable[[Tensor], Tensor], weights: list[Tensor], running: Running
+    ) -> Tensor:
         with torch.enable_grad():
             ctx.rows = rows.detach().requires_grad_()
             output = product(ctx.rows)
@@ -28,7 +30,9 @@ class _InputGradientFirst(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (input_gradient,) = torch.autograd.grad([ctx.edge], [ctx.rows], [gradient], retain_graph=True)
-        later = partial(torch.autograd.backward, [ctx.edge], [gradient], retain_graph=True, inputs=ctx.weights)
+        later = partial(
+            torch.autograd.backward, [ctx.edge], [gradient], retain_graph=True, inputs=ctx.weights
+        )
         ctx.running.weight_gradients.append(later)
         del ctx.edge, ctx.rows
         return input_gradient, None, None, None

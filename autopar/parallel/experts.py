@@ -26,6 +26,10 @@ def _dispatch(ep: Axis, module: Any, rows: Tensor, counts: Tensor) -> Tensor:
     sent, received = torch.stack([leaving.sum(1), arriving.sum(1)]).tolist()
     # Rows arrive by sender, then by expert; the kernel wants them by expert.
     local_experts = torch.arange(arriving.shape[1], device=rows.device).repeat(ep.size)
-    order = local_experts.repeat_interleave(arriving.flatten(), output_size=sum(received)).argsort(stable=True)
-    results = experts.run_experts(module, ep.send_rows(rows, sent, received).index_select(0, order), arriving.sum(0))
+    order = local_experts.repeat_interleave(arriving.flatten(), output_size=sum(received)).argsort(
+        stable=True
+    )
+    results = experts.run_experts(
+        module, ep.send_rows(rows, sent, received).index_select(0, order), arriving.sum(0)
+    )
     return ep.send_rows(results.index_select(0, order.argsort()), received, sent)

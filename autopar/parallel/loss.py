@@ -28,7 +28,9 @@ class _CrossEntropy(torch.autograd.Function):
         largest = axis.summed(logits.amax(1).float(), dist.ReduceOp.MAX)
         chunks = zip(logits.split(rows), largest.split(rows), strict=True)
         total = torch.cat([(chunk - top[:, None]).exp_().sum(1) for chunk, top in chunks])
-        total, chosen = axis.summed(torch.stack([total, torch.where(is_here, logits.gather(1, column)[:, 0], 0)]))
+        total, chosen = axis.summed(
+            torch.stack([total, torch.where(is_here, logits.gather(1, column)[:, 0], 0)])
+        )
         normaliser, counts = largest + total.log(), targets != IGNORED
         ctx.save_for_backward(logits, normaliser, column, is_here, counts)
         return torch.where(counts, normaliser - chosen, 0).sum()

@@ -60,6 +60,7 @@ def _axis(mesh: DeviceMesh, name: str) -> Axis:
 def check_world_size(plan: Plan, world_size: int) -> None:
     if world_size != plan.devices:
         raise InputError(
-            f"{world_size} ranks were launched, but the plan needs dp {plan.dp_size} x tp {plan.tp_size} x "
-            f"cp {plan.cp_size} x pp {plan.pp_size} = {plan.devices}; launch that many, or plan for this cluster"
+            f"{world_size} ranks were launched, but the plan needs dp {plan.dp_size} x "
+            f"tp {plan.tp_size} x cp {plan.cp_size} x pp {plan.pp_size} = {plan.devices}; "
+            "launch that many, or plan for this cluster"
         )

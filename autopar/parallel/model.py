@@ -34,13 +34,19 @@ class ParallelModel:
         slots = [slot for stage in stages for slot in stage.slots.distinct()]
         self._shards = [slot.shard(self._mesh) for slot in slots]
         names = Slots(skeleton)
-        tied = {names[name].name for name in blueprint.embedding} & {names[name].name for name in blueprint.head}
-        self._shared = SharedGradients(slots, tied if plan.pp_size > 1 else set(), plan.schedule.head_rank, self._mesh)
+        tied = {names[name].name for name in blueprint.embedding} & {
+            names[name].name for name in blueprint.head
+        }
+        self._shared = SharedGradients(
+            slots, tied if plan.pp_size > 1 else set(), plan.schedule.head_rank, self._mesh
+        )
         tokens = job.training.seq_len // plan.cp_size // (plan.tp_size if plan.sequence_parallel else 1)
         shape, dtype = (plan.micro_batch_size, tokens, blueprint.hidden_size), DTYPES[job.training.precision]
         self._boundary = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
         count = plan.micro_batches(job.training.global_batch_size)
-        self._runner = Pipeline(stages, count, self._boundary) if plan.pp_size > 1 else Accumulation(stages[0])
+        self._runner = (
+            Pipeline(stages, count, self._boundary) if plan.pp_size > 1 else Accumulation(stages[0])
+        )
         self._balance_loss = 0.0
 
     @property
@@ -53,7 +59,9 @@ class ParallelModel:
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's shards, under the unmodified model's names."""
-        return ((shard.name, shard.tensor) for shard in self._shards if isinstance(shard.tensor, nn.Parameter))
+        return (
+            (shard.name, shard.tensor) for shard in self._shards if isinstance(shard.tensor, nn.Parameter)
+        )
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for _, parameter in self.named_parameters())
@@ -92,8 +100,14 @@ class ParallelModel:
 
     def _mean(self, losses: list[Tensor], tokens: Tensor) -> float:
         mesh = self._mesh
-        own = torch.stack([self._balancer.loss * 0, *losses]).double().sum() / mesh.tp.size / tokens.clamp(min=1)
-        loss, self._balance_loss = mesh.world.summed(torch.stack([own, self._balancer.loss.double()])).tolist()
+        own = (
+            torch.stack([self._balancer.loss * 0, *losses]).double().sum()
+            / mesh.tp.size
+            / tokens.clamp(min=1)
+        )
+        loss, self._balance_loss = mesh.world.summed(
+            torch.stack([own, self._balancer.loss.double()])
+        ).tolist()
         return float(loss)
 
     def clip_grad_norm(self, max_norm: float | None) -> float:
@@ -113,7 +127,7 @@ class ParallelModel:
                 local_of(parameter.grad).mul_(factor)
 
     def update_router_biases(self) -> None:
-        """After each optimizer step. It does nothing unless the routers balance by a bias, as DeepSeek-V3's."""
+        """After each optimizer step. It acts only on routers that balance by a bias, as DeepSeek-V3's do."""
         self._balancer.update_biases(self._job.training.router_bias_rate)
 
     def save_pretrained(self, folder: str | Path) -> None:

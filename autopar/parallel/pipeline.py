@@ -46,7 +46,7 @@ class Accumulation:
 
 
 class _Scheduled(nn.Module):
-    """Hides a stage's FSDP2 from the schedule, which would reshard all but three stages between their turns."""
+    """Hides a stage's FSDP2 from the schedule, which would reshard all but three stages between turns."""
 
     def __init__(self, stage: Stage, pipeline: "Pipeline") -> None:
         super().__init__()
@@ -103,7 +103,10 @@ class Pipeline:
             wrapped[-1].sends_itself = not is_single
         self._wrapped, schedule = wrapped, _SCHEDULES[plan.pp_schedule]
         self.schedule = schedule(
-            wrapped[0] if is_single else wrapped, micro_batches, loss_fn=lambda loss, _: loss, scale_grads=False
+            wrapped[0] if is_single else wrapped,
+            micro_batches,
+            loss_fn=lambda loss, _: loss,
+            scale_grads=False,
         )
 
     def run(self, batches: list[MicroBatch], scale: Tensor) -> list[Tensor]:
@@ -135,7 +138,9 @@ def forward_only(stages: list[Stage], batches: list[MicroBatch], boundary: Tenso
             if info.is_last:
                 losses.append(hidden)
             elif owners[info.index + 1] != mesh.pp.rank:
-                dist.send(hidden.to(boundary.dtype), group=mesh.pp.group, group_dst=int(owners[info.index + 1]))
+                dist.send(
+                    hidden.to(boundary.dtype), group=mesh.pp.group, group_dst=int(owners[info.index + 1])
+                )
     # Weights left gathered would outlive the next update.
     for module in (module for stage in stages for module in fsdp_modules(stage)):
         module.reshard()

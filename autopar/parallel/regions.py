@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar.errors import AutoparError, InputError
 from autopar.models import anatomy, handlers
-from autopar.models.blocks import Block, Split, is_within, join
+from autopar.models.blocks import Block, Split, is_within
 from autopar.models.localize import divide_attrs, local_part
 from autopar.parallel.batch import cp_order
 from autopar.parallel.running import Running, wrap_forward
@@ -34,7 +34,11 @@ class Region:
         self.cp_ways = int(sharding.mixer_cp_ways(self.plan, block)) if self.is_mixer else 1
         self.ways = self.tp.size * self.cp_ways if self.is_split else 1
         # A built-in mixer ends with its projection, which a fused kernel may run without calling it.
-        self.exit = block.output if self.ways > 1 and not (self.is_mixer and handlers.is_built_in(block.handler)) else ""
+        self.exit = (
+            block.output
+            if self.ways > 1 and not (self.is_mixer and handlers.is_built_in(block.handler))
+            else ""
+        )
         self.views: list[tuple[Slot, View]] = []
         self._has_left = False
 
@@ -44,7 +48,9 @@ class Region:
         if self.ways > 1:
             divide_attrs(self.module, self.block, self.ways)
         if self.exit:
-            wrap_forward(self.module.get_submodule(self.exit), lambda forward, *a, **k: self._leave(forward(*a, **k)))
+            wrap_forward(
+                self.module.get_submodule(self.exit), lambda forward, *a, **k: self._leave(forward(*a, **k))
+            )
         if self.tp.size > 1 or self.is_mixer:
             wrap_forward(self.module, self._run)
 
@@ -60,7 +66,9 @@ class Region:
             rank = self.tp.rank * self.cp_ways + self.cp.rank % self.cp_ways
             self.views.append((slot, partial(local_part, split=split, rank=rank, ranks=self.ways)))
         elif split and self.cp_ways > 1:
-            part = partial(local_part, split=split.divided(self.tp.size), rank=self.cp.rank, ranks=self.cp_ways)
+            part = partial(
+                local_part, split=split.divided(self.tp.size), rank=self.cp.rank, ranks=self.cp_ways
+            )
             self.views.append((slot, part))
         elif self.ways > 1 and not split and self._is_row_bias(name):
             self.views.append((slot, lambda bias: bias / self.ways))
@@ -76,7 +84,9 @@ class Region:
             # The declaration decides which rows a rank gets, so the cost model and the run agree.
             dims = [p.dim for p in placed.placements if p.is_shard()] if isinstance(placed, DTensor) else []  # type: ignore[attr-defined]
             if dims and (split is None or dims != [split.dim]):
-                raise InputError(f"handler {self.block.handler!r} shards dim {dims[0]} of {name}, which it does not declare")
+                raise InputError(
+                    f"handler {self.block.handler!r} shards dim {dims[0]} of {name}, but does not declare it"
+                )
             slot.put(whole)
         elif isinstance(placed, DTensor):
             placed.requires_grad_(whole.requires_grad)
@@ -95,7 +105,9 @@ class Region:
         if not self.exit:
             return anatomy.with_first_tensor(output, self._leave(anatomy.first_tensor(output)))
         if not self._has_left:
-            raise AutoparError(f"{self.block.path} never called {self.exit}, so its ranks' results were not summed")
+            raise AutoparError(
+                f"{self.block.path} never called {self.exit}, so its ranks' results were not summed"
+            )
         return output
 
     @contextmanager

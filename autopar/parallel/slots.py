@@ -51,7 +51,9 @@ class Slot:
                     size = -(-sum(length for _, length in spans[dim]) // ranks)
                     spans[dim] = narrowed(spans[dim], rank * size, size)
         if tuple(sum(length for _, length in dim) for dim in spans) != local_of(tensor).shape:
-            raise InputError(f"{self.name} was given shape {tuple(tensor.shape)}; shard it as a DTensor instead")
+            raise InputError(
+                f"{self.name} was given shape {tuple(tensor.shape)}; shard it as a DTensor instead"
+            )
         names = tensor.device_mesh.mesh_dim_names or () if isinstance(tensor, DTensor) else ()
         if not self.is_cut and "tp" not in names:
             is_primary &= mesh.tp.rank == 0
@@ -66,7 +68,10 @@ class Slots(dict[str, Slot]):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         by_id: dict[int, Slot] = {}
-        named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        named = (
+            *model.named_parameters(remove_duplicate=False),
+            *model.named_buffers(remove_duplicate=False),
+        )
         for name, tensor in named:
             owner, _, leaf = name.rpartition(".")
             spans: list[Spans] = [((0, size),) for size in tensor.shape]

@@ -1,6 +1,5 @@
 """One pipeline stage. It runs the model's own forward, so each family's scaling stays its own."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -63,7 +62,9 @@ class Stage(nn.Module):
         batch, self._passing = self.running.batch, hidden
         masks_itself = self.running.blueprint.attention != IMPLEMENTATION
         try:
-            return anatomy.logits_of(self.model, batch.input_ids, batch.position_ids, masks_itself=masks_itself)
+            return anatomy.logits_of(
+                self.model, batch.input_ids, batch.position_ids, masks_itself=masks_itself
+            )
         except _StageEnded:
             assert self._passing is not None
             return self._passing
@@ -73,9 +74,14 @@ class Stage(nn.Module):
     def adopt(self, part: nn.Module) -> None:
         """Take a stage that a `pipelining_fn` has put together from the model's modules."""
         self.model, self._is_adopted = part, True
-        kept, first_stage = set(part.modules()), {self.slots[name] for name in self.running.blueprint.embedding}
+        kept, first_stage = (
+            set(part.modules()),
+            {self.slots[name] for name in self.running.blueprint.embedding},
+        )
         for name, slot in list(self.slots.items()):
-            slot.places = [(m, leaf) for m, leaf in slot.places if m in kept and getattr(m, leaf, None) is not None]
+            slot.places = [
+                (m, leaf) for m, leaf in slot.places if m in kept and getattr(m, leaf, None) is not None
+            ]
             slot.is_first_copy = self.info.is_first or slot not in first_stage
             if not slot.places:
                 del self.slots[name]
@@ -128,9 +134,13 @@ class Stage(nn.Module):
         def after(boundary: int, module: nn.Module, args: Any, output: Any) -> Any:
             return anatomy.with_first_tensor(output, self._cross(boundary, anatomy.first_tensor(output)))
 
-        self.model.get_submodule(layers[0].path).register_forward_pre_hook(before_first, prepend=True, with_kwargs=True)
+        self.model.get_submodule(layers[0].path).register_forward_pre_hook(
+            before_first, prepend=True, with_kwargs=True
+        )
         for boundary in {self.info.layers.start, self.info.layers.stop} - {0}:
-            self.model.get_submodule(layers[boundary - 1].path).register_forward_hook(partial(after, boundary))
+            self.model.get_submodule(layers[boundary - 1].path).register_forward_hook(
+                partial(after, boundary)
+            )
 
     def _cross(self, boundary: int, hidden: Tensor) -> Tensor:
         """What happens to the hidden state before the layer of this index."""

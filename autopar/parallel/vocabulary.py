@@ -21,7 +21,9 @@ def split_vocabulary(stage: Stage) -> None:
 
     def look_up(forward: Callable[..., Tensor], ids: Tensor) -> Tensor:
         is_foreign = (ids < first_id) | (ids >= first_id + count)
-        return tp.sum(forward((ids - first_id).masked_fill(is_foreign, 0)).masked_fill(is_foreign[..., None], 0))
+        return tp.sum(
+            forward((ids - first_id).masked_fill(is_foreign, 0)).masked_fill(is_foreign[..., None], 0)
+        )
 
     def project(forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         logits = forward(tp.copy(hidden))

@@ -1,5 +1,6 @@
 """A job's loss, gradients and gradient norm on real ranks, beside one plain process's."""
 
+import gc
 import math
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from autopar.config.job import Job
 from autopar.parallel.apply import build_parallel_model, fill
-from autopar.parallel.blueprint import blueprint_of
+from autopar.parallel.blueprint import Blueprint, blueprint_of
 from autopar.plan.workload import workload_of
 from autopar.training.launch import run_ranks
 from autopar.training.reference import plain_backward, probe_batch, probe_model, without_dropout
@@ -32,15 +33,33 @@ def compare(job: Job) -> dict[str, float]:
 
     The job must be small. One batch is padded; another is packed, where the model allows that.
     """
-    blueprint = blueprint_of(workload_of(job))
+    return compare_all([job])[0]
+
+
+def compare_all(jobs: list[Job]) -> list[dict[str, float]]:
+    """As `compare`, on ranks that start once. The jobs must all need the same number of them."""
+    blueprints = [blueprint_of(workload_of(job)) for job in jobs]
+    cases = [(job, probe_batches(job, blueprint)) for job, blueprint in zip(jobs, blueprints, strict=True)]
+    found = run_ranks(_on_ranks, blueprints[0].plan.devices, cases, timeout_s=_TIMEOUT_S)[0]
+    return [_worst_errors(*case, outcomes) for case, outcomes in zip(cases, found, strict=True)]
+
+
+def probe_batches(job: Job, blueprint: Blueprint) -> list[dict[str, Tensor]]:
     kinds = (False,) if blueprint.packing_refusal else (False, True)
-    batches = [probe_batch(job, blueprint.vocab_size, is_packed=is_packed) for is_packed in kinds]
-    found = run_ranks(_on_rank, blueprint.plan.devices, job, batches, timeout_s=_TIMEOUT_S)[0]
+    return [probe_batch(job, blueprint.vocab_size, is_packed=is_packed) for is_packed in kinds]
+
+
+def _worst_errors(job: Job, batches: list[dict[str, Tensor]], found: list[_Outcome]) -> dict[str, float]:
     errors: dict[str, float] = {}
     for batch, outcome in zip(batches, found, strict=True):
         for name, error in _errors(_plain(job, batch), outcome).items():
             errors[name] = max(errors.get(name, 0.0), error if math.isfinite(error) else math.inf)
     return errors
+
+
+def _on_ranks(cases: list[tuple[Job, list[dict[str, Tensor]]]]) -> list[list[_Outcome]]:
+    gc.freeze()  # a full collection would copy every page that a forked rank shares
+    return [_on_rank(job, batches) for job, batches in cases]
 
 
 def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:

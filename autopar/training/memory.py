@@ -65,7 +65,7 @@ class LiveTensors(TorchDispatchMode):
 
 
 class PeakMemory:
-    """On a CPU only the first two steps are counted: the second has the optimizer's states, and the rest repeat it."""
+    """On a CPU only two steps are counted: the second has the optimizer's states, and the rest repeat it."""
 
     COUNTED_STEPS = 2
 

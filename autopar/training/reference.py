@@ -10,6 +10,7 @@ from torch.nn import functional
 from autopar.config.job import Job
 from autopar.models import anatomy
 from autopar.models.build import build_model, is_transformers
+from autopar.parallel.balance import BIAS_NAME
 from autopar.parallel.batch import IGNORED
 
 
@@ -19,7 +20,11 @@ def probe_model(job: Job) -> nn.Module:
         torch.manual_seed(job.training.seed)
         model = build_model(job)
         for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim < 2 else 0.3 / max(parameter.shape[-2:]) ** 0.5)
+            spread = 0.1 if parameter.ndim < 2 else 0.3 / max(parameter.shape[-2:]) ** 0.5
+            parameter.add_(torch.randn_like(parameter), alpha=spread)
+        for name, buffer in model.named_buffers():
+            if name.endswith(BIAS_NAME):
+                buffer += torch.randn_like(buffer) * 0.02
     without_dropout(model)
     return model
 
@@ -55,23 +60,25 @@ def plain_backward(model: Any, batch: Mapping[str, Tensor]) -> float:
         for module in model.modules():
             if hasattr(getattr(module, "config", None), "_attn_implementation"):
                 module.config._attn_implementation = module.config._experts_implementation = "eager"
-    config = model.config.get_text_config() if is_transformers(model) else None
+    config: Any = model.config.get_text_config() if is_transformers(model) else None
     coefficient = getattr(config, "router_aux_loss_coef", 0) * getattr(config, "output_router_logits", False)
     rows = [_documents(batch, row) for row in range(len(batch["input_ids"]))]
     tokens = max(sum(int((labels[1:] != IGNORED).sum()) for row in rows for _, labels in row), 1)
     total = 0.0
     for row in rows:
         outputs = [_forward(model, input_ids[None]) for input_ids, _ in row]
-        loss = sum(
+        loss: Any = sum(
             functional.cross_entropy(logits[0, :-1].float(), labels[1:], reduction="sum") / tokens
             for (logits, _), (_, labels) in zip(outputs, row, strict=True)
         )
         if coefficient:
-            layers = [torch.cat(documents) for documents in zip(*(routed for _, routed in outputs), strict=True)]
-            balance = sum(_imbalance(logits, config.num_experts_per_tok) for logits in layers)
+            layers = [
+                torch.cat(documents) for documents in zip(*(routed for _, routed in outputs), strict=True)
+            ]
+            balance: Any = sum(_imbalance(logits, config.num_experts_per_tok) for logits in layers)
             loss = loss + coefficient * balance / (len(layers) * len(rows))
-        loss.backward()  # type: ignore[union-attr]
-        total += loss.item()  # type: ignore[union-attr]
+        loss.backward()
+        total += loss.item()
     return total
 
 
@@ -79,7 +86,11 @@ def _documents(batch: Mapping[str, Tensor], row: int) -> list[tuple[Tensor, Tens
     input_ids = batch["input_ids"][row]
     length = int(batch["attention_mask"][row].sum()) if "attention_mask" in batch else len(input_ids)
     labels = batch.get("labels", batch["input_ids"])[row, :length]
-    starts = (batch["position_ids"][row, :length] == 0).nonzero()[1:, 0].tolist() if "position_ids" in batch else []
+    starts = (
+        (batch["position_ids"][row, :length] == 0).nonzero()[1:, 0].tolist()
+        if "position_ids" in batch
+        else []
+    )
     return list(zip(input_ids[:length].tensor_split(starts), labels.tensor_split(starts), strict=True))
 
 
