@@ -169,3 +169,9 @@ def test_405b_is_planned_from_its_dimensions_alone():
     training = {"seq_len": 8192, "global_batch_size": 512}
     found = search(job("llama-3.1-405b", cluster={"nodes": 64}, training=training), top=1)
     assert found.optimal and found.plans[0].estimate.fits
+
+
+@pytest.mark.parametrize("family", ["t5", "nemotron_h", "gpt_oss", "gpt2", "falcon"])
+def test_other_families_get_a_plan_that_estimate_confirms(family):
+    best = search(job(tiny(family)), top=1).plans[0]
+    assert best.estimate.fits and autopar.estimate(best.job) == best.estimate
