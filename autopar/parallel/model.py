@@ -112,11 +112,10 @@ class ParallelModel:
 
     def clip_grad_norm(self, max_norm: float | None) -> float:
         """Return the whole model's gradient norm, and scale the gradients down to `max_norm` if it is set."""
-        if max_norm and self._spec and self._spec.clip_grad_fn:
-            norm = self._spec.clip_grad_fn(list(self.parameters()), max_norm)
-            norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-            return float(gradient_norm(self._shards, self._mesh) if norm is None else norm)
         norm = float(gradient_norm(self._shards, self._mesh))
+        if max_norm and self._spec and self._spec.clip_grad_fn:
+            own = self._spec.clip_grad_fn(list(self.parameters()), max_norm)
+            return norm if own is None else float(own.full_tensor() if hasattr(own, "full_tensor") else own)
         if max_norm and norm + 1e-6 > max_norm:
             self._scale_gradients(max_norm / (norm + 1e-6))
         return norm
