@@ -47,6 +47,8 @@ def use_kernels(model: Any, attention_implementation: str) -> None:
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
             module.config._attn_implementation = attention_implementation
+            if getattr(module.config, "output_router_logits", False):
+                module.config.output_router_logits = False  # autopar takes the balance loss itself
             if experts.is_experts(module):
                 module.config._experts_implementation = experts.IMPLEMENTATION
 

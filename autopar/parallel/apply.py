@@ -86,9 +86,9 @@ def build_parallel_model(job: Job, blueprint: Blueprint) -> ParallelModel:
 
 def _build_stage(job: Job, model: nn.Module, info: StageInfo, running: Running, balancer: Balancer) -> Stage:
     blueprint, spec, dtype = running.blueprint, spec_of(job), DTYPES[job.training.precision]
+    coefficient = balance_coefficient(model)
     if is_transformers(model):
         use_kernels(model, blueprint.attention)
-    coefficient = balance_coefficient(model)
     stage = Stage(model, info, Slots(model), running)
     has_own_cut = not _cut_by_hook(stage, spec, job)
     if has_own_cut and info.count > 1:

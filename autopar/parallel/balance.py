@@ -31,16 +31,12 @@ class _WithLoss(torch.autograd.Function):
 
 
 def balance_coefficient(model: nn.Module) -> float:
-    """Of the loss that the config turns on. Transformers' own, pooled over the micro-batch, is turned off."""
-    coefficient = 0.0
-    configs: dict[int, Any] = {
-        id(module.config): module.config for module in model.modules() if hasattr(module, "config")
-    }
-    for config in configs.values():
-        if getattr(config, "output_router_logits", False):
-            coefficient = getattr(config, "router_aux_loss_coef", coefficient)
-            config.output_router_logits = False
-    return coefficient
+    """Of the loss that the config turns on. Read it before `use_kernels` turns Transformers' own off."""
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "output_router_logits", False) and hasattr(config, "router_aux_loss_coef"):
+            return config.router_aux_loss_coef
+    return 0.0
 
 
 class Balancer:
