@@ -57,3 +57,7 @@ def sharding_order(tensor: Any) -> list[tuple[int | None, int, int]]:
     ]
     # FSDP2 marks a cut as strided where it came after tp's on the same dim.
     return [cut for _, cut in sorted(cuts, key=lambda entry: entry[0])]
+
+
+def without_subclass_dispatch() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from autopar.config.choices import CountChoice, PlanChoices
+from autopar.config.overrides import LowPrecisionSection, PlanOverride
 from autopar.config.values import (
     AnyCase,
     Count,
@@ -98,6 +99,7 @@ class TrainingSection(Section):
     seed: Whole = 0
     freeze: tuple[Text, ...] = ()
     router_bias_rate: NonNegative = 1e-3
+    low_precision: LowPrecisionSection = Field(default_factory=LowPrecisionSection)
     vision_tokens: Whole = 0
     expert_imbalance: Annotated[Positive, Field(ge=1)] = 1.1
 
@@ -135,6 +137,7 @@ class Job(Section):
     optimizer: OptimizerSection = Field(default_factory=OptimizerSection)
     data: DataSection = Field(default_factory=DataSection)
     accelerator: AcceleratorSection = Field(default_factory=AcceleratorSection)
+    plan_overrides: tuple[PlanOverride, ...] = ()
     codegen: Flag = True
     search: SearchSection = Field(default_factory=SearchSection)
 

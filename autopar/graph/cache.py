@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -21,17 +22,27 @@ from autopar.hardware.catalog import catalog_name
 from autopar.models.handlers import has_user_patterns
 from autopar.models.source import source_of
 from autopar.models.spec import import_job_module
+from autopar.modules.entries import (
+    Entries,
+    entries_in_force,
+    replacement_of,
+    runs_users_code,
+    stated_conditions,
+)
 
 _loaded: dict[str, ModelGraph] = {}
 
 
-def graph_of(job: Job) -> ModelGraph:
+def graph_of(job: Job, conditions: Mapping[str, bool] | None = None) -> ModelGraph:
+    """`conditions` say which of the overrides' `when` hold; by default, those of the job's own plan."""
     import_job_module(job)
+    entries = entries_in_force(job, stated_conditions(job) if conditions is None else conditions)
     if job.model.name:
-        return with_op_counts(_trace(job), job.model.op_counts)
+        return with_op_counts(_trace(job, entries), job.model.op_counts)
     config = source_of(job.model).config
     # No key can cover what a user's own code does, so such graphs are traced each time.
-    graph = _trace(job) if job.model.module or has_user_patterns() else _cached(job, config)
+    is_traced = job.model.module or has_user_patterns() or runs_users_code(entries)
+    graph = _trace(job, entries) if is_traced else _cached(job, config, entries)
     return with_mtp_layers(with_op_counts(graph, job.model.op_counts), config, job.model.config_overrides)
 
 
@@ -54,13 +65,13 @@ def fingerprint(graph: ModelGraph) -> str:
     return digest([graph.model_type, shapes["embedding"], stack, graph.mtp_layers, shapes["head"]])
 
 
-def _trace(job: Job) -> ModelGraph:
+def _trace(job: Job, entries: Entries) -> ModelGraph:
     from autopar.graph.reading import read_graph
 
-    return read_graph(job)
+    return read_graph(job, entries)
 
 
-def _cached(job: Job, config: dict[str, Any]) -> ModelGraph:
+def _cached(job: Job, config: dict[str, Any], entries: Entries) -> ModelGraph:
     key = digest(
         {
             "reader": _reader_version(),
@@ -69,13 +80,14 @@ def _cached(job: Job, config: dict[str, Any]) -> ModelGraph:
             "unseen": [count.match for count in job.model.op_counts],
             "is_fp32": job.training.precision == "fp32",
             "is_cpu": catalog_name(job.cluster.device) == "cpu",
+            "overrides": [(entry.to_dict(), repr(replacement_of(job, entry))) for entry in entries],
             "freeze": job.training.freeze,
         }
     )
     if key not in _loaded:
         folder = Path(os.environ.get("AUTOPAR_CACHE_DIR") or user_cache_path("autopar"))
         path = folder / "graphs" / f"{key}.json"
-        _loaded[key] = _read(path) or _write(path, _trace(job))
+        _loaded[key] = _read(path) or _write(path, _trace(job, entries))
     return _loaded[key]
 
 
@@ -102,7 +114,7 @@ def _adapter() -> TypeAdapter[ModelGraph]:
 
 @cache
 def _reader_version() -> list[str]:
-    return [version("torch"), version("transformers"), source_digest("graph", "models")]
+    return [version("torch"), version("transformers"), source_digest("graph", "models", "modules")]
 
 
 @cache

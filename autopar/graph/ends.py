@@ -4,11 +4,15 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from autopar.errors import InputError
+from autopar.graph.placements import REPLICATE, Placements
 from autopar.graph.records import Parameter
+from autopar.graph.replacements import loss_chunks
 from autopar.graph.roles import role_of
 from autopar.graph.tracing import Trace, parameter_storages
 from autopar.models.anatomy import is_linear, output_dim
 from autopar.models.blocks import Split, is_within
+from autopar.modules.entries import NoMatchError
 from autopar.torch_private import storage_id
 
 
@@ -71,6 +75,36 @@ def find_ends(model: nn.Module, layer_paths: list[str], trace: Trace) -> Ends:
         refusals["loss_parallel"] = "its head is not a plain linear layer over the vocabulary"
     positions = [p.shape[0] for p in embedding if _is_position_table(p, trace)]
     return Ends(tuple(embedding), tuple(head), min(positions, default=None), refusals)
+
+
+def placed_ends(ends: Ends, placements: Placements, layer_paths: list[str]) -> Ends:
+    head = next((parameter for parameter in ends.head if parameter.role == "head"), None)
+    placements.ends(layer_paths, head.name.rpartition(".")[0] if head else None)
+    stored, refusals = placements.stored, ends.refusals
+    for parameter in (parameter for parameter in ends.head if parameter.tied_to):
+        names = (parameter.name, parameter.tied_to or "")
+        if len(stated := {stored[name] for name in names if name in stored}) > 1:
+            raise InputError(
+                f"overrides place {' and '.join(names)} differently, but they are one tied tensor"
+            )
+        stored |= dict.fromkeys(names, stated.pop()) if stated else {}
+    if loss_chunks(placements.matched) and "loss_parallel" in refusals:
+        raise NoMatchError(
+            f"ChunkedLoss cannot replace this model's head, because {refusals['loss_parallel']}"
+        )
+    parts = (ends.embedding, ends.head)
+    if all(stored.get(p.name) == REPLICATE for part in parts for p in part if p.split and len(p.shape) > 1):
+        parts = (
+            tuple(replace(p, split=None) for p in parts[0]),
+            tuple(replace(p, split=None) for p in parts[1]),
+        )
+        refusals = {"loss_parallel": "overrides replicate its embedding and head"} | refusals
+    return Ends(
+        placements.with_storage("", parts[0]),
+        placements.with_storage("", parts[1]),
+        ends.max_positions,
+        refusals,
+    )
 
 
 def _can_split_vocabulary(

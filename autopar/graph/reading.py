@@ -10,33 +10,42 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.config.job import Job
+from autopar.config.job import Job, folder_of
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.graph import structure
-from autopar.graph.ends import find_ends
+from autopar.graph.ends import find_ends, placed_ends
+from autopar.graph.placements import Placements
 from autopar.graph.profiling import TRACED_BATCHES, Unit, profile
 from autopar.graph.records import Kind, Layer, ModelGraph
+from autopar.graph.replacements import loss_chunks, with_replacements
 from autopar.graph.roles import find_blocks, layer_parameters
 from autopar.graph.tracing import Trace, Tracer, parameter_storages, structure_of
 from autopar.hardware.catalog import catalog_name
 from autopar.models import anatomy, attention
 from autopar.models.build import DTYPES, build_model, is_transformers, use_kernels
+from autopar.modules.entries import Entries
+from autopar.modules.matching import match_modules
+from autopar.modules.replacing import apply_users_code
 
 _TRACE_LENGTHS = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
 
 
-def read_graph(job: Job, config: Any = None) -> ModelGraph:
-    """`config` stands in for the job's Transformers config."""
+def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
+    """`entries` are the overrides in force."""
     with _quietly(uses_transformers=job.model.name is None), torch.random.fork_rng(devices=[]):
         with torch.device("meta"):
-            model = build_model(job, config)
+            model = build_model(job)
+            matched = match_modules(model, job, entries)
+            apply_users_code(model, matched, folder_of(job))
+        for path, found in matched.items():  # layers that are overridden differently are different kinds
+            model.get_submodule(path).__dict__["_autopar_overrides"] = repr(found)
         dtype = DTYPES[job.training.precision]
         model.to("meta")
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         tracer, implementation, traces = _trace(model, job, dtype)
         try:
-            return _assemble(tracer, implementation, traces, dtype)
+            return _assemble(tracer, implementation, traces, dtype, Placements(model, matched))
         except AutoparError:
             raise
         except Exception as error:
@@ -112,7 +121,9 @@ def _trace(model: Any, job: Job, dtype: torch.dtype) -> tuple[Tracer, str, list[
     ) from failure
 
 
-def _assemble(tracer: Tracer, implementation: str, traces: list[Trace], dtype: torch.dtype) -> ModelGraph:
+def _assemble(
+    tracer: Tracer, implementation: str, traces: list[Trace], dtype: torch.dtype, placements: Placements
+) -> ModelGraph:
     model, trace = tracer.model, traces[0]
     assert trace.logits is not None
     config = getattr(model, "config", None)
@@ -121,15 +132,17 @@ def _assemble(tracer: Tracer, implementation: str, traces: list[Trace], dtype: t
     kind_of = {}
     for path in dict.fromkeys(trace.traced_as.values()):
         part = "encoder" if has_encoder and "encoder" in path else "decoder"
-        kind_of[path] = _register(kinds, _kind(tracer, path, part, traces), has_encoder)
+        kind = _kind(tracer, path, part, traces, placements)
+        kind = with_replacements(kind, tracer.layers[path], path, placements.matched, dtype.itemsize)
+        kind_of[path] = _register(kinds, kind, has_encoder)
     towers = _towers(tracer, trace, kinds, dtype)
-    ends = find_ends(model, list(tracer.layers), trace)
+    ends = placed_ends(find_ends(model, list(tracer.layers), trace), placements, list(tracer.layers))
     embedding, head = (
         Kind(name, name, parameters, (), *profile(Unit(name, model, "", parameters), traces))
         for name, parameters in (("embedding", ends.embedding), ("head", ends.head))
     )
     blocks = {path: list(kind.blocks) for path, kind in kind_of.items()}
-    refusals = ends.refusals | structure.token_refusals(trace, traces[2], blocks)
+    refusals = placements.refusals | ends.refusals | structure.token_refusals(trace, traces[2], blocks)
     if reason := structure.chain_refusal(trace, parameter_storages(model)):
         refusals |= dict.fromkeys(("pp", "sequence_parallel"), reason)
     if reason := structure.leak_refusal(trace, blocks):
@@ -151,17 +164,19 @@ def _assemble(tracer: Tracer, implementation: str, traces: list[Trace], dtype: t
         attention=implementation,
         max_positions=ends.max_positions,
         refusals=dict(sorted(refusals.items())),
+        needs_sequence_parallel=placements.needs_sequence_parallel,
+        loss_chunks=loss_chunks(placements.matched),
     )
 
 
-def _kind(tracer: Tracer, path: str, part: str, traces: list[Trace]) -> Kind:
+def _kind(tracer: Tracer, path: str, part: str, traces: list[Trace], placements: Placements) -> Kind:
     layer = tracer.layers[path]
     events = [event for event in traces[0].recorder.events if event.unit == path] if traces else []
-    blocks = find_blocks(layer, path, events) if part != "tower" else []
+    blocks = placements.blocks(path, find_blocks(layer, path, events)) if part != "tower" else []
     blocks = [structure.confirmed(block, path, tracer, traces[0]) for block in blocks]
-    parameters = tuple(
-        replace(p, tied_to=tracer.ties[path].get(p.name)) for p in layer_parameters(layer, blocks)
-    )
+    placements.check_confirmed(path, blocks)
+    parameters = placements.with_storage(path, layer_parameters(layer, blocks))
+    parameters = tuple(replace(p, tied_to=tracer.ties[path].get(p.name)) for p in parameters)
     unit = Unit(path, layer, path, parameters, tuple(blocks), tracer.unseen)
     ops, saved = profile(unit, traces) if traces else ((), ())
     lengths = [call.tuple_length for trace in traces[:1] for call in trace.layer_calls if call.path == path]
@@ -209,7 +224,9 @@ def _towers(tracer: Tracer, trace: Trace, kinds: list[Kind], dtype: torch.dtype)
                 width = next(parameter for parameter in layer.parameters() if parameter.ndim == 2).shape[1]
                 traces = [tracer.run_layer(path, *shape, width, dtype) for shape in _shapes(layer)]
             name = "vision" if any(word in path for word in ("vis", "image")) else "tower"
-            kind_of[signature] = _register(kinds, _kind(tracer, path, "tower", traces), False, name)
+            kind_of[signature] = _register(
+                kinds, _kind(tracer, path, "tower", traces, Placements(tracer.model, {})), False, name
+            )
         towers.append(Layer(path, kind_of[signature].name))
     return tuple(towers)
 
@@ -222,7 +239,8 @@ def _missing_parts(
     attentions = [op.core for kind in kinds for op in kind.ops if op.core and op.kind == "attention"]
     moes = [block for block in blocks if block.kind == "moe"]
     refusals = {}
-    if not any(block.splits or block.handler for block in blocks):
+    is_overridden = any("_autopar_overrides" in vars(module) for module in tracer.model.modules())
+    if not is_overridden and not any(block.splits or block.handler for block in blocks):
         refusals["tp"] = "none of its blocks can be split along its heads or its width"
     if not moes:
         refusals["ep"] = "it has no experts"

@@ -28,6 +28,12 @@ class Parameter:
     block: str | None = None
     split: Split | None = None
     tied_to: str | None = None  # the parameter of the embedding, or of an earlier layer, that this is
+    storage: str = ""  # on tp, where an override differs from `split`: replicate or shard(N)
+
+    @property
+    def stored_dim(self) -> int | None:
+        """Where an override shards it, to be gathered for each use."""
+        return int(self.storage[6:-1]) if self.storage.startswith("shard") else None
 
     @property
     def size(self) -> int:
@@ -44,6 +50,9 @@ class Product:
     splits_inner: bool = False
     backward_products: int = 2  # for the input's gradient and the weight's
     is_fp32: bool = False
+    number_format: str = ""  # fp8, or fake for one that is only rounded to
+    block_size: int | None = None  # of the elements that share a scale
+    is_looped: bool = False  # a kernel for each expert
 
 
 @dataclass(frozen=True)
@@ -134,6 +143,8 @@ class ModelGraph:
     max_positions: int | None = None  # of a learned position table
     # What the structure rules out (tp, cp, ep, pp, sequence_parallel, loss_parallel, train), and why.
     refusals: dict[str, str] = field(default_factory=dict)
+    needs_sequence_parallel: str | None = None  # why, under tp
+    loss_chunks: int = 0  # 0 where the logits are whole
 
     def kind(self, name: str) -> Kind:
         return next(kind for kind in self.kinds if kind.name == name)

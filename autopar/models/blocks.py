@@ -76,7 +76,7 @@ class Block:
     """A module of a layer that takes the whole hidden state and may work on a part of its width."""
 
     path: str
-    kind: str  # attention, mlp, moe or mixer
+    kind: str  # attention, mlp, moe, mixer or other
     splits: dict[str, Split] = field(default_factory=dict)  # empty: every tp rank computes all of it
     output: str = ""  # the module whose result is a partial sum; "" is the block itself
     divide_attrs: tuple[str, ...] = ()
@@ -86,16 +86,23 @@ class Block:
     experts: int = 0
     experts_path: str = ""  # set when the experts run on autopar's kernel, which ep needs
     top_k: int = 0
+    # Only overrides set these.
+    divided_counts: tuple[int, ...] = ()  # the values of the attributes that they add to divide_attrs
+    on_own_tokens: bool = False  # whole on each tp rank, for that rank's part of the tokens
+    on_dtensors: bool = False
 
     def allows(self, ranks: int) -> bool:
         segments = [segment for split in self.splits.values() for segment in split.segments]
-        return self.heads % ranks == 0 and all(segment.allows(ranks) for segment in segments)
+        counts = (self.heads, *self.divided_counts)
+        return all(count % ranks == 0 for count in counts) and all(
+            segment.allows(ranks) for segment in segments
+        )
 
     @property
     def units(self) -> int:
         """Every legal number of ranks divides this."""
         counts = [s.units for split in self.splits.values() for s in split.segments if not s.shared]
-        return reduce(gcd, counts, self.heads)
+        return reduce(gcd, (*counts, *self.divided_counts), self.heads)
 
 
 def join(*parts: str) -> str:

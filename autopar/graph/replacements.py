@@ -1,0 +1,69 @@
+"""What the built-in module families declare about their cost, in place of a trace of their kernels."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from autopar.graph.records import SPLIT, Curve, Kind, Op
+from autopar.models.blocks import is_within, join, relative
+from autopar.modules import families
+from autopar.modules.fused import fusable_names
+from autopar.modules.matching import Matched
+
+
+def with_replacements(
+    kind: Kind, layer: nn.Module, layer_path: str, matched: dict[str, Matched], element_bytes: int
+) -> Kind:
+    ops = list(kind.ops)
+    for path, found in matched.items():
+        if not is_within(path, layer_path):
+            continue
+        name = relative(path, layer_path)
+        if linear := found.built_in(families.LINEAR):
+            number_format = "fake" if linear.selectors["is_fake_quantize"] else "fp8"
+            ops = _changed(ops, name, number_format=number_format, block_size=linear.selectors["block_size"])
+        elif experts := found.built_in(families.EXPERTS):
+            ops = _changed(ops, name, is_looped=experts.selectors["implementation"] == "loop")
+        elif found.built_in(families.FUSED):
+            ops = _fused(
+                ops, [join(name, part) for part in fusable_names(layer.get_submodule(name))], element_bytes
+            )
+    return replace(kind, ops=tuple(ops))
+
+
+def _changed(ops: list[Op], path: str, **fields: object) -> list[Op]:
+    return [
+        replace(op, product=replace(op.product, **fields)) if op.product and is_within(op.name, path) else op  # type: ignore[arg-type]
+        for op in ops
+    ]
+
+
+def _fused(ops: list[Op], names: list[str], element_bytes: int) -> list[Op]:
+    parts = [op for op in ops if op.product and op.name in names]
+    if not parts:
+        return ops
+    first, outer = parts[0], sum(op.product.outer for op in parts if op.product)
+    assert first.product
+    zone = SPLIT if any(op.zone == SPLIT for op in parts) else first.zone
+    totals = {name: _summed([getattr(op, name) for op in parts]) for name in ("flops", "output_bytes")}
+    product = replace(first, zone=zone, product=replace(first.product, outer=outer), **totals)  # type: ignore[arg-type]
+    weights: Curve = (2.0 * first.product.inner * outer * element_bytes, 0.0, 0.0, 0.0)
+    one: Curve = (1.0, 0.0, 0.0, 0.0)
+    joining = Op(
+        first.name, "elementwise", first.block, zone, bytes=weights, kernels=one, backward_kernels=one
+    )
+    joining = replace(joining, backward_bytes=_summed([weights, *[totals["output_bytes"]] * 2]))
+    return [
+        new for op in ops for new in ((joining, product) if op is first else () if op in parts else (op,))
+    ]
+
+
+def _summed(curves: list[Curve]) -> Curve:
+    c0, c1, c2, c3 = map(sum, zip(*curves, strict=True))
+    return c0, c1, c2, c3
+
+
+def loss_chunks(matched: dict[str, Matched]) -> int:
+    """0 where the logits are whole."""
+    heads = (found.built_in(families.CHUNKED_LOSS) for found in matched.values())
+    return max((head.selectors["chunks"] for head in heads if head), default=0)

@@ -1,0 +1,15 @@
+"""The experts family: one grouped product for all experts, or a product for each."""
+
+from torch import nn
+
+from autopar.models import experts
+
+
+def Experts(module: nn.Module) -> nn.Module:
+    experts.multiply_through(module, experts.grouped_linear)
+    return module
+
+
+def LoopedExperts(module: nn.Module) -> nn.Module:
+    experts.multiply_through(module, experts.looped_linear)
+    return module
