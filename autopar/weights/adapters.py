@@ -4,8 +4,6 @@ The adapter always sees every key. It runs once on meta tensors alone, which giv
 and then once for each layer, with that layer's tensors real and the others on meta.
 """
 
-import re
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -13,15 +11,6 @@ from torch import Tensor
 from autopar.errors import InputError, one_line
 
 _RULE = "it is given one layer's tensors at a time, with the others on the meta device"
-
-
-def by_layer(names: Iterable[str]) -> list[list[str]]:
-    """The names of each layer, and those outside every layer."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        layer = re.match(r"(.*?\.)??\d+\.", name)
-        groups.setdefault(layer[0] if layer else "", []).append(name)
-    return list(groups.values())
 
 
 def adapt(adapter: Any, method: str, state: dict[str, Tensor]) -> dict[str, Tensor]:

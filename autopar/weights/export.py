@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.models.build import is_transformers
-from autopar.weights.adapters import adapt, by_layer, no_values
+from autopar.weights.adapters import adapt, no_values
 from autopar.weights.files import Writer, flush_to_disk, has_safetensors
-from autopar.weights.fill import first_names
+from autopar.weights.fill import by_layer, first_names
 from autopar.weights.gather import Gatherer
 from autopar.weights.pretrained import COMPANION_FILES
 from autopar.weights.ranks import from_first_rank, own_rank

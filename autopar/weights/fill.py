@@ -1,6 +1,7 @@
 """Copying blocks of whole tensors into the shards that hold them."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
@@ -20,6 +21,15 @@ def first_names(model: nn.Module) -> dict[str, str]:
     """Each name of a parameter or buffer, with the first name of the same tensor."""
     seen: dict[int, str] = {}
     return {name: seen.setdefault(id(tensor), name) for name, tensor in tensors_of(model).items()}
+
+
+def by_layer(names: Iterable[str]) -> list[list[str]]:
+    """The names of each layer, and those outside every layer."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        layer = re.match(r"(.*?\.)??\d+\.", name)
+        groups.setdefault(layer[0] if layer else "", []).append(name)
+    return list(groups.values())
 
 
 def by_name(model: nn.Module, shards: Iterable[Shard]) -> dict[str, list[Shard]]:

@@ -13,20 +13,56 @@ from torch import Tensor, nn
 from autopar.errors import InputError, one_line
 from autopar.models.build import is_transformers
 from autopar.models.experts import is_experts
-from autopar.weights.fill import by_name, everything, fill, first_names, overlaps, tensors_of
+from autopar.weights.fill import by_layer, by_name, everything, fill, first_names, overlaps, tensors_of
 from autopar.weights.ranks import as_bytes, from_first_rank, own_rank, wire_device
+from autopar.weights.rebuilding import Rebuilder
 from autopar.weights.shards import Shard
 
 _Step = Callable[[], Any]
 
 
 @torch.no_grad()
-def initialise(skeleton: nn.Module, shards: list[Shard], seed: int) -> None:
-    """Fill shards from scratch. A tensor's values follow from its name and the seed, never from the plan."""
-    for name, group in by_name(skeleton, shards).items():
-        slot = _Slot(skeleton, name, group[0].local.device)
-        if not (slot.is_stack_of_experts and _fill_by_expert(slot, group, seed)):
-            fill(group, slot.draw(tuple(slot.template.shape), f"{seed} {name}"))
+def initialise(
+    skeleton: nn.Module, shards: list[Shard], seed: int, build: Callable[[], nn.Module] | None = None
+) -> None:
+    """Fill shards from scratch. A tensor's values follow from its name and the seed, never from the plan.
+
+    `build` makes the model anew. With it, a plain model gets the values that its constructor gives, and a
+    Transformers model gets them where its `_init_weights` gives none.
+    """
+    waiting = by_name(skeleton, shards)
+    if build is not None and not is_transformers(skeleton):
+        _fill_by_constructor(skeleton, waiting, seed, build)
+    refusals: dict[str, InputError] = {}
+    for name in list(waiting):
+        slot = _Slot(skeleton, name, waiting[name][0].local.device)
+        try:
+            if not (slot.is_stack_of_experts and _fill_by_expert(slot, waiting[name], seed)):
+                fill(waiting[name], slot.draw(tuple(slot.template.shape), f"{seed} {name}"))
+        except InputError as error:
+            refusals[name] = InputError(str(error))  # the traceback would keep the tensor alive
+        else:
+            del waiting[name]
+    if waiting and build is not None and is_transformers(skeleton):
+        _fill_by_constructor(skeleton, waiting, seed, build)
+    if waiting:
+        raise refusals[next(iter(waiting))]
+
+
+def _fill_by_constructor(
+    skeleton: nn.Module, waiting: dict[str, list[Shard]], seed: int, build: Callable[[], nn.Module]
+) -> None:
+    """Builds one layer at a time, and all of it, so that the random numbers do not follow the plan."""
+    rebuilder = Rebuilder(build)
+    for names in by_layer(dict.fromkeys(first_names(skeleton).values())):
+        if waiting.keys().isdisjoint(names):
+            continue
+        with _seeded(f"{seed} {names[0]}", torch.device("cpu")):
+            values = rebuilder.values(names)
+        for name in waiting.keys() & values.keys():
+            if not values[name].isnan().any():
+                fill(waiting.pop(name), values[name])
+        del values
 
 
 def _fill_by_expert(slot: "_Slot", shards: list[Shard], seed: int) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ from autopar.config.job import Job
 from autopar.errors import AutoparWarning, InputError
 from autopar.models.build import is_transformers
 from autopar.models.source import hub_refusal, source_of
-from autopar.weights.adapters import adapt, by_layer, no_values
+from autopar.weights.adapters import adapt, no_values
 from autopar.weights.conversion import Stored, as_it_is, locate
 from autopar.weights.files import INDEX_FILE, SINGLE_FILE, Reader, has_safetensors
-from autopar.weights.fill import by_name, fill, first_names, overlaps
+from autopar.weights.fill import by_layer, by_name, fill, first_names, overlaps
 from autopar.weights.initial import initialise
 from autopar.weights.ranks import own_rank
 from autopar.weights.shards import Shard
@@ -87,15 +87,21 @@ def _download(hub_id: str) -> Path:
 
 
 @torch.no_grad()
-def load_pretrained(skeleton: nn.Module, shards: list[Shard], folder: Path, adapter: Any = None) -> None:
+def load_pretrained(
+    skeleton: nn.Module,
+    shards: list[Shard],
+    folder: Path,
+    adapter: Any = None,
+    build: Callable[[], nn.Module] | None = None,
+) -> None:
     """Fill shards from a checkpoint. Every rank checks all names and shapes, and reads its own part."""
     reader, groups = Reader(Path(folder)), by_name(skeleton, shards)
     if adapter is not None:
         loaded = _load_adapted(skeleton, groups, reader, adapter)
     else:
         loaded = _load_slices(skeleton, groups, reader)
-    # What no checkpoint holds, such as rotary frequencies.
-    initialise(skeleton, [shard for name in groups.keys() - loaded for shard in groups[name]], seed=0)
+    # What no checkpoint holds, such as rotary frequencies; `build` is as for `initialise`.
+    initialise(skeleton, [shard for name in groups.keys() - loaded for shard in groups[name]], 0, build)
 
 
 def _load_slices(skeleton: nn.Module, groups: dict[str, list[Shard]], reader: Reader) -> set[str]:

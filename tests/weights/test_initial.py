@@ -10,7 +10,7 @@ from autopar.weights.fill import tensors_of
 from autopar.weights.gather import gather_whole
 from autopar.weights.initial import copy_from, initialise
 from autopar.weights.shards import Shard
-from tests.helpers import job
+from tests.helpers import job, tiny
 from tests.helpers.plain_model import Model
 from tests.weights.cutting import CONFIGS, assert_hold, cut, cut_all, skeleton_of
 
@@ -82,6 +82,63 @@ def test_a_tensor_that_nothing_sets_is_refused(dtype):
         skeleton.layers[1].register_buffer("table", torch.ones(4, dtype=dtype), persistent=False)
     with pytest.raises(InputError, match=r"layers\.1\.table.*reset_parameters\(\) method of Layer"):
         drawn(skeleton)
+
+
+class Handmade(Model):
+    """Sets values in its constructor alone, as many small models do."""
+
+    def __init__(self):
+        super().__init__()
+        for layer in self.layers:
+            layer.gain = nn.Parameter(torch.full((32,), 2.0))
+            layer.register_buffer("mask", torch.ones(4, 4, dtype=torch.bool).tril(), persistent=False)
+            nn.init.normal_(layer.mlp.up.weight, std=5)
+        self.head.weight = self.embed.weight
+        nn.init.normal_(self.head.weight, std=0.02)
+
+
+def test_a_plain_model_gets_its_constructors_values_a_layer_at_a_time():
+    real_layers = set()
+
+    def build():
+        model = Handmade()
+        real_layers.add(sum(not layer.gain.is_meta for layer in model.layers))
+        return model
+
+    with torch.device("meta"):
+        skeleton = Handmade()
+    shards, some = cut(skeleton), cut(skeleton, 1, 2)[::3]
+    for each in (shards, some):
+        initialise(skeleton, each, 0, build)
+    whole = gather_whole(shards)
+    assert_hold(some, whole)
+    assert real_layers == {0, 1}
+    assert whole["layers.2.gain"].eq(2).all()
+    assert torch.equal(whole["layers.1.mask"], Handmade().layers[1].mask)
+    assert 4.5 < whole["layers.1.mlp.up.weight"].std() < 5.5
+    assert 0.018 < whole["embed.weight"].std() < 0.022
+    assert not torch.equal(whole["layers.0.mlp.up.weight"], whole["layers.1.mlp.up.weight"])
+
+
+def test_storage_that_a_constructor_leaves_empty_is_refused():
+    def build():
+        model = Model()
+        model.forgotten = nn.Parameter(torch.empty(4))
+        return model
+
+    with torch.device("meta"):
+        skeleton = build()
+    with pytest.raises(InputError, match="nothing gives forgotten"):
+        initialise(skeleton, cut(skeleton), 0, build)
+
+
+def test_the_constructor_gives_what_init_weights_leaves_out():
+    skeleton, apertus = skeleton_of(tiny("apertus")), job(tiny("apertus"))
+    shards = cut(skeleton)
+    initialise(skeleton, shards, 0, lambda: build_model(apertus))
+    activations = [shard for shard in shards if "act_fn" in shard.name]
+    assert activations
+    assert_hold(activations, tensors_of(build_model(apertus)))
 
 
 def test_a_shard_of_another_shape_is_refused():
