@@ -98,17 +98,28 @@ class _Scope:
         width = _head_width(real)
         real_width = _first(real, "head_width") or real_hidden // max(real_heads, 1) or width
         hidden = sizes.heads * width
-        if real_heads and real_heads * real_width != real_hidden:
+        if (expansion := _first(real, "expansion")) and real_heads * real_width == expansion * real_hidden:
+            hidden //= expansion
+        elif real_heads and real_heads * real_width != real_hidden:
             hidden = hidden * 3 // 4
         return cls(real, sizes, {real_hidden: hidden}, width / real_width)
 
     def shrink(self, tree: Tree, text: Tree) -> Tree:
         return {
-            field: self._nested(value, text) if isinstance(value, dict) else self._field(str(field), value)
+            field: self._nested(field, value, text)
+            if isinstance(value, dict)
+            else self._field(str(field), value)
             for field, value in tree.items()
         }
 
-    def _nested(self, tree: Tree, text: Tree) -> Tree:
+    def _nested(self, field: str, tree: Tree, text: Tree) -> Tree:
+        if _role_of(str(field)) == "layer_overrides":
+            places = {layer: str(place) for place, layer in enumerate(self.sizes.layers)}
+            return {
+                places[int(layer)]: replace(self, real=self.real | own).shrink(own, text)
+                for layer, own in tree.items()
+                if int(layer) in places
+            }
         layers = _first(tree, "layers")
         if tree is text or not (layers and _first(tree, "hidden")):
             return self.shrink(tree, text)
@@ -119,7 +130,8 @@ class _Scope:
         role, kept = _role_of(field), self.sizes.layers
         if isinstance(value, list | tuple):
             if role == "layer_numbers":
-                return [place for place, layer in enumerate(kept) if layer in value]
+                places = [place for place, layer in enumerate(kept) if layer in value]
+                return value if len(kept) == self.sizes.real_layers else places
             if role == "by_frequency":
                 count = round(len(value) * self.head_scale)
                 return [value[place * len(value) // count] for place in range(count)]

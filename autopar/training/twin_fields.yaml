@@ -15,6 +15,8 @@ last_layer: [moe_layer_end_index]
 # Lists of layer numbers. Any other list with an entry for each layer follows the layers too.
 layer_numbers: [mlp_only_layers, moe_layers, "*_layer_ids", "*_layer_indices", full_attn_idxs,
   cross_attention_layers, index_layers, deepstack_visual_indexes]
+# Fields that single layers override, by layer number.
+layer_overrides: [per_layer_config]
 
 hidden: [hidden_size, n_embd, d_model, emb_dim, embed_dim]
 heads: [num_attention_heads, n_head, n_heads, num_heads, decoder_attention_heads, attention_heads,
