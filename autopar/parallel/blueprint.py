@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from autopar.errors import InputError
-from autopar.graph.records import Layer, ModelGraph
+from autopar.graph.records import Layer, ModelGraph, Parameter
 from autopar.models.blocks import Block
 from autopar.models.handlers import is_built_in
 from autopar.plan.plan import Plan, plan_of
@@ -19,6 +19,7 @@ class Blueprint:
     head: tuple[str, ...]  # the last stage's
     vocabulary: tuple[str, ...] = ()  # the lookup and the head, where tp splits them
     towers: tuple[str, ...] = ()
+    experts: dict[str, tuple[Parameter, ...]] = field(default_factory=dict)  # by layer kind
     hidden_size: int
     vocab_size: int
     attention: str
@@ -44,6 +45,7 @@ def blueprint_of(workload: Workload) -> Blueprint:
             dict.fromkeys(p.name.rpartition(".")[0] for end in ends for p in end.parameters if p.split)
         ),
         towers=tuple(layer.path for layer in graph.towers),
+        experts={kind.name: tuple(p for p in kind.parameters if p.role == "expert") for kind in kinds},
         hidden_size=graph.hidden_size,
         vocab_size=graph.vocab_size,
         attention=graph.attention,

@@ -7,8 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from autopar.graph.records import Parameter
-from autopar.models import experts
+from autopar.models.blocks import join
 from autopar.parallel.stages import Stage
 from autopar.plan import residency, sharding
 
@@ -22,24 +21,27 @@ def shard_states(stage: Stage, dtype: torch.dtype) -> None:
         return
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     reshards = not residency.keeps_weights_gathered(plan)
+    experts = {
+        slot.tensor: parameter
+        for layer in (blueprint.layers[index] for index in stage.info.layers)
+        for parameter in blueprint.experts.get(layer.kind, ())
+        if (slot := stage.slots.get(join(layer.path, parameter.name)))
+    }
 
     def group(module: nn.Module, on_ep: bool = False, reshard: bool = reshards) -> None:
         states = mesh.expert_states if on_ep else mesh.states
-        second_dim = {
-            parameter
-            for part in module.modules()
-            if experts.is_experts(part)
-            for parameter in part.parameters()
-            if sharding.shards_second_dim(
-                Parameter("", (), "expert"), list(parameter.shape), states["shard"].size()
-            )
-        }
+        shards = states["shard"].size()
+
+        def placement(tensor: nn.Parameter) -> Shard:
+            expert = experts.get(tensor)
+            return Shard(int(bool(expert and sharding.shards_second_dim(expert, list(tensor.shape), shards))))
+
         if not isinstance(module, FSDPModule):
             fully_shard(
                 module,
                 mesh=states if states["replicate"].size() > 1 else states["shard"],
                 reshard_after_forward=reshard,
-                shard_placement_fn=lambda parameter: Shard(int(parameter in second_dim)),
+                shard_placement_fn=placement,
                 mp_policy=policy,
             )
 
