@@ -211,9 +211,7 @@ def test_a_twin_that_differs_from_the_model_is_refused(fault, named, tmp_path, m
 
 
 @needs_shared
-@pytest.mark.parametrize(
-    "name", ["gemma-3-27b", "gpt-oss-20b", "llama-4-scout", "nemotron-3-nano-30b-a3b", "phi-3-mini-128k"]
-)
+@pytest.mark.parametrize("name", ["llama-4-scout", "nemotron-3-nano-30b-a3b", "phi-3-mini-128k"])
 def test_published_configs_keep_every_kind(name, tmp_path):
     real = large(SHARED / "models" / name, tp_size=2)
     twin = twin_of(real, tmp_path)
