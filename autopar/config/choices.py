@@ -66,7 +66,7 @@ class PipelineSplit(Section):
 _Schedule = Literal["gpipe", "1f1b", "interleaved_1f1b", "interleaved_zero_bubble", "zbv", "dualpipev"]
 
 CountChoice: Any = _choice(Count)
-_FlagChoice: Any = _choice(Flag)
+FlagChoice: Any = _choice(Flag)
 _StageChoice: Any = _choice(Annotated[Literal[0, 1, 2, 3], BeforeValidator(whole_number)])
 _MethodChoice: Any = _choice(Annotated[Literal["ulysses", "gather_kv"], AnyCase])
 _ScheduleChoice: Any = _choice(Annotated[_Schedule, AnyCase])
@@ -86,8 +86,8 @@ class PlanChoices(Section):
     pp_schedule: _ScheduleChoice = None
     pp_virtual_stages: CountChoice = None
     pp_split: _SplitChoice = None
-    sequence_parallel: _FlagChoice = None
-    loss_parallel: _FlagChoice = None
+    sequence_parallel: FlagChoice = None
+    loss_parallel: FlagChoice = None
     recompute: _RecomputeChoice = None
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, JsonValue, PrivateAttr, field_validator, model_validator
 
-from autopar.config.choices import CountChoice, PlanChoices
+from autopar.config.choices import CountChoice, FlagChoice, PlanChoices
 from autopar.config.overrides import LowPrecisionSection, PlanOverride
 from autopar.config.values import (
     AnyCase,
@@ -41,6 +41,7 @@ class ModelSection(Section):
     )
     name: Text | None = None
     module: Text | None = None
+    weights: Text | None = None  # a folder, for a model that its own name gives none
     config_overrides: dict[str, JsonValue] = Field(default_factory=dict)
     attn_implementation: Annotated[Literal["sdpa", "eager"], AnyCase] = "sdpa"
     op_counts: tuple[OpCount, ...] = ()
@@ -73,6 +74,8 @@ class ClusterSection(Section):
     memory_gb_per_s: GbPerS | None = None
     intra_node_gb_per_s: GbPerS | None = None
     inter_node_gb_per_s: GbPerS | None = None
+    host_memory_gib: Gib | None = None
+    host_link_gb_per_s: GbPerS | None = None
     memory_margin: Fraction = 0.02
 
     @property
@@ -119,6 +122,7 @@ class DataSection(Section):
 
 
 class AcceleratorSection(PlanChoices):
+    offload: FlagChoice = None
     async_tp: Flag = False
 
 

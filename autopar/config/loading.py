@@ -10,7 +10,7 @@ from autopar.config.job import JOB_FORMAT_VERSION, Job, folder_of
 from autopar.config.validation import validate
 from autopar.errors import InputError
 
-_PATH_KEYS = ("training.output_dir", "data.path")
+_PATH_KEYS = ("model.weights", "training.output_dir", "data.path")
 # These hold a path only where something lies there; otherwise a name.
 _NAME_OR_PATH_KEYS = (
     "model.pretrained_model_name_or_path",

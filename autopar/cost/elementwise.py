@@ -4,6 +4,7 @@ import numpy as np
 
 from autopar.cost.points import Points
 from autopar.cost.work import Table, Work, is_fused, redone_selectively
+from autopar.graph.records import LOGITS
 from autopar.hardware.catalog import Hardware
 from autopar.plan.workload import Workload
 
@@ -52,7 +53,10 @@ class Elementwise(Table):
 
 class SavedTensors(Table):
     def __init__(self, workload: Workload) -> None:
-        super().__init__(workload, lambda member: member.kind.saved)
+        dropped = LOGITS if workload.graph.loss_chunks else None
+        super().__init__(
+            workload, lambda member: [item for item in member.kind.saved if item.zone != dropped]
+        )
         self.is_fused = self.row(lambda member, saved: is_fused(workload, member, saved.fusion), bool)
         self.is_score = self.row(lambda _, saved: saved.bytes[3] > 0)
 

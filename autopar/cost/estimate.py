@@ -16,6 +16,7 @@ from autopar.errors import AutoparWarning
 from autopar.graph.records import evaluate
 from autopar.hardware.catalog import GIB, Hardware
 from autopar.plan.plan import Plan, plan_of
+from autopar.plan.residency import defers_weight_gradients
 from autopar.plan.workload import Workload, workload_of
 
 
@@ -39,6 +40,7 @@ class Estimate:
     peak_memory_gib: float
     fits: bool
     usable_memory_gib: float
+    host_memory_gib: float  # offloaded, on each node
     time_breakdown_s: dict[str, float]
     memory_breakdown_gib: dict[str, float]
     stages: tuple[RankEstimate, ...]
@@ -71,7 +73,12 @@ def allocator_slack(workload: Workload) -> float:
 def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
     parts = parts_of(workload)
     pipeline = Pipeline(
-        unit_costs(workload, hardware, Points.of(vars(plan))), 0, plan.schedule, parts, workload.engine
+        unit_costs(workload, hardware, Points.of(vars(plan))),
+        0,
+        plan.schedule,
+        parts,
+        workload.engine,
+        defers_weight_gradients(plan),
     )
     rank = np.arange(plan.pp_size)
     split, layer_units = np.array([plan.pp_split]), parts.units(plan.recompute)
@@ -92,6 +99,7 @@ def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
         for items in [_memory_items(pipeline, rank, counts) | {"allocator_slack": slack * tensors}]
         for index in rank
     )
+    host_bytes = float(pipeline.units.host_bytes[0])
     fullest = stages[int(tensors.argmax())]
     tokens = workload.global_batch_size * workload.seq_len
     peak = hardware.fp32_flops_per_s if workload.graph.element_bytes == 4 else hardware.flops_per_s
@@ -100,7 +108,11 @@ def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
         tokens_per_s=tokens / total_s,
         mfu=model_flops(workload) / (total_s * plan.devices * peak),
         peak_memory_gib=fullest.peak_memory_gib,
-        fits=bool(tensors.max() <= tensor_limit_bytes(workload, hardware)),
+        fits=bool(
+            tensors.max() <= tensor_limit_bytes(workload, hardware)
+            and host_bytes <= hardware.host_memory_bytes
+        ),
+        host_memory_gib=host_bytes / GIB,
         usable_memory_gib=hardware.usable_bytes / GIB,
         time_breakdown_s=_time_items(
             pipeline, counts[own_s.argmax()].sum(0), wait_s.sum() - wait_s[own_s.argmax()]

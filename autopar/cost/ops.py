@@ -75,10 +75,30 @@ def _loss(workload: Workload, hardware: Hardware, points: Points) -> Work:
     is_compiled = workload.job.training.compile and engine.loss_scratch_bytes > 0
     passes = COMPILED_LOSS_PASSES if is_compiled else engine.loss_passes
     kept, scratch = (0, 0) if is_compiled else (engine.loss_kept_bytes, engine.loss_scratch_bytes)
+    if chunks := graph.loss_chunks:
+        return _chunked_loss(workload, hardware, points, chunks)
     each_way_s = heads * logits * graph.element_bytes * passes / 2 / hardware.achieved_bytes_per_s
     return Work(
         forward_s=each_way_s,
         input_grad_s=each_way_s,
         kept_bytes=heads * logits * (graph.element_bytes + kept),
         scratch_bytes=logits * (graph.element_bytes + scratch) + FP32 * np.minimum(logits, LOSS_CHUNK_LOGITS),
+    )
+
+
+def _chunked_loss(workload: Workload, hardware: Hardware, points: Points, chunks: int) -> Work:
+    """Backward holds one chunk's logits and their gradient, and the head's gradient beside the chunk's."""
+    graph, size = workload.graph, workload.graph.element_bytes
+    ways = points.tp_size if any(parameter.split for parameter in graph.head.parameters) else 1
+    logits = points.micro_batch_size * workload.seq_len / points.cp_size * graph.vocab_size / ways
+    each_way_s = logits * size * workload.engine.loss_passes / 2 / hardware.achieved_bytes_per_s
+    scaled = sum(saved.bytes[2] for saved in graph.head.saved if saved.zone == LOGITS) / graph.vocab_size
+    one = logits / chunks
+    trains = any(parameter.trainable for parameter in graph.head.parameters if parameter.role == "head")
+    weight = trains * graph.hidden_size * graph.vocab_size / ways * size
+    scratch = np.maximum(
+        one * (2 * size + scaled) + FP32 * np.minimum(one, LOSS_CHUNK_LOGITS), one * size + weight
+    )
+    return Work(
+        forward_s=each_way_s, input_grad_s=2 * each_way_s, scratch_bytes=scratch + weight * (chunks > 1)
     )

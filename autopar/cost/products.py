@@ -4,14 +4,15 @@ import numpy as np
 
 from autopar.cost.parts import Member
 from autopar.cost.points import Points
-from autopar.cost.work import Table, Work, block_of, is_layer, redone_selectively
+from autopar.cost.work import Table, Work, block_of, redone_selectively
 from autopar.graph.records import Op
 from autopar.hardware.catalog import Hardware
 from autopar.hardware.collectives import Array
 from autopar.plan.workload import Workload
 
 TILE = 128  # rows and columns of the output that one processor computes at a time
-FP8_ALIGNMENT = 16
+ROUNDING_PASSES = 24  # fake quantisation takes a dozen unfused fp32 ops
+DTENSOR_LAUNCHES = 20  # the host time that DTensor adds to a product and the ops around it
 
 
 def product_s(
@@ -41,6 +42,10 @@ class Products(Table):
         self.splits_inner = self.row(lambda _, op: op.product.splits_inner, bool)
         self.is_fp32 = self.row(lambda _, op: op.product.is_fp32, bool)
         self.is_fp8 = self.row(self._is_fp8, bool)
+        self.is_cast = self.is_fp8 | self.row(lambda _, op: bool(op.product.number_format), bool)
+        self.is_looped = self.row(lambda _, op: op.product.is_looped, bool)
+        chunks = workload.graph.loss_chunks
+        self.chunks = self.row(lambda member, _: chunks * (member.kind.part == "head"))
         self.trains = self.row(_trains)
         self.has_input_grad = self.row(lambda _, op: op.product.backward_products) - self.trains
         self.experts = self.row(_experts)
@@ -50,14 +55,10 @@ class Products(Table):
 
     def _is_fp8(self, member: Member, op: Op) -> bool:
         assert op.product
-        is_aligned = op.product.inner % FP8_ALIGNMENT == op.product.outer % FP8_ALIGNMENT == 0
-        role = next((p.role for p in member.kind.parameters if p.name == op.product.weight), "")
-        return (
-            self.workload.job.training.precision == "fp8"
-            and is_layer(member)
-            and is_aligned
-            and role != "router"
-        )
+        workload = self.workload
+        if op.kind == "experts":
+            return workload.job.training.precision == "fp8" and workload.engine.fp8_experts
+        return op.product.number_format == "fp8" and not workload.hardware.is_cpu
 
     def price(self, points: Points, hardware: Hardware) -> Work:
         efficiency = hardware.efficiency
@@ -70,25 +71,35 @@ class Products(Table):
         rate = np.where(self.is_fp8, (hardware.fp8_flops_per_s or 1) * efficiency.fp8_matmul, rate)
         size = np.where(self.is_fp32, 4, 2)
         # float8 reads each operand for its scale, reads it again, and writes it twice, once transposed.
-        cast_s = self.is_fp8 * groups * self._cast_passes() * size / hardware.achieved_bytes_per_s
-        forward_s = product_s(hardware, rows, inner, outer, groups, rate, size) + cast_s * inner * (
-            rows + outer
+        passes = np.where(self.is_fp8, self._cast_passes(), ROUNDING_PASSES)
+        cast_s = self.is_cast * groups * passes * size / hardware.achieved_bytes_per_s
+        calls = np.where(self.is_looped, groups, np.maximum(self.chunks, 1))
+        some_groups, some_rows = np.where(self.is_looped, 1, groups), rows / np.maximum(self.chunks, 1)
+
+        def products_s(height: Array, depth: Array, breadth: Array) -> Array:
+            return calls * product_s(hardware, height, depth, breadth, some_groups, rate, size)
+
+        forward_s = products_s(some_rows, inner, outer) + cast_s * inner * (rows + outer)
+        # A chunked head is redone in backward, and sums its chunks' weight gradients.
+        input_grad_s = (
+            products_s(some_rows, outer, inner) + cast_s * rows * outer + (self.chunks > 0) * forward_s
         )
-        input_grad_s = product_s(hardware, rows, outer, inner, groups, rate, size) + cast_s * rows * outer
+        summing_s = 3 * self.chunks * inner * outer * size / hardware.achieved_bytes_per_s
         output_bytes = self.at("output_bytes", points, tokens) / np.where(self.splits_inner, 1, width)
-        kernels = 1 + 2 * self.is_fp8
+        on_dtensors = np.array([bool(block and block.on_dtensors) for block in self.blocks], bool)
+        kernels = calls * (1 + 2 * self.is_cast) + on_dtensors * DTENSOR_LAUNCHES
         return self.summed(
             points,
             Work(
                 forward_s=forward_s,
                 input_grad_s=self.has_input_grad * input_grad_s,
-                weight_grad_s=self.trains * product_s(hardware, inner, rows, outer, groups, rate, size),
+                weight_grad_s=self.trains * (products_s(inner, some_rows, outer) + summing_s),
                 forward_kernels=kernels,
                 backward_kernels=kernels * (self.has_input_grad + self.trains),
                 selective_s=forward_s * self.is_redone * (redone_selectively(self.workload) - self.is_kept),
                 full_s=forward_s * self.is_redone,
                 selective_bytes=self.is_kept * output_bytes,
-                scratch_bytes=groups * rows * (inner + outer) * size,
+                scratch_bytes=groups * some_rows * (inner + outer) * size,
             ),
         )
 

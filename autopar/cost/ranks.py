@@ -24,6 +24,7 @@ class Pipeline:
     schedule: Schedule
     parts: Parts
     engine: Engine
+    may_defer: bool = True  # weight gradients, which only a plan without recomputation does
 
     @cached_property
     def micro_batches(self) -> int:
@@ -35,7 +36,7 @@ class Pipeline:
 
     @cached_property
     def fill_shares(self) -> tuple[Array, Array]:
-        return self.schedule.fill_shares(self.micro_batches)
+        return self.schedule.fill_shares(self.micro_batches, self.may_defer)
 
     def times_s(self, counts: np.ndarray, extra_s: Array = 0.0) -> tuple[np.ndarray, np.ndarray]:
         """Each rank's own time, and the time that it makes every rank wait; see `step_s`."""
@@ -57,6 +58,8 @@ class Pipeline:
         """[row, moment]"""
         sizes = self.units.activation_bytes[self.point]
         by_stage = counts.reshape(*counts.shape[:2], sizes.size) @ sizes.ravel()
+        if self.schedule.ranks > 1:
+            by_stage = by_stage + self.engine.boundaries_in_flight * self.units.boundary_bytes[self.point]
         return (self.in_flight[rank] @ by_stage[..., None])[..., 0]
 
     def lasting_bytes(self, parts: np.ndarray) -> np.ndarray:

@@ -81,11 +81,17 @@ class _Links:
                     yield self._attention(block, op.core, tokens)
         if member.kind.part in ("embedding", "head"):
             yield from self._end(member, hidden, tokens)
+        for parameter in (
+            parameter for parameter in member.kind.parameters if parameter.stored_dim is not None
+        ):
+            whole = parameter.size * graph.element_bytes
+            yield "tp", self.tp.all_gather_s(whole), self.tp.all_gather_s(whole), whole * (points.tp_size > 1)
 
     def _around(self, block: Block, hidden: Array) -> _Flow:
         points = self.points
         gather_s, reduce_s = self.tp.all_gather_s(hidden), self.tp.all_reduce_s(hidden)
-        gathers = 1 + bool(block.splits)
+        # DTensor sums its result whole, before sequence parallelism cuts it.
+        gathers = 1 + bool(block.splits) + block.on_dtensors
         regathers = self.workload.engine.regathers_inputs
         forward_s, backward_s = (
             np.where(
@@ -123,7 +129,8 @@ class _Links:
         exchange_kept = per_head * (sent_heads - kv_heads) + (cp > 1) * output
         gather_s = 2 * self.cp.all_gather_s(per_head * kv_heads * cp / 2)
         is_ring = self.workload.engine.cp_overlap > 0  # it passes keys around again rather than keep them
-        gather_kept = per_head * kv_heads * (cp - 1) * (not is_ring)
+        joins_halves = (cp > 1) & (not self.workload.hardware.is_cpu)  # each keeps its own output too
+        gather_kept = (per_head * kv_heads * (cp - 1) + joins_halves * output) * (not is_ring)
         is_ulysses = points.cp_method == "ulysses"
         return (
             "cp",
@@ -142,4 +149,9 @@ class _Links:
             return
         logits_s = self.tp.all_gather_s(tokens * graph.vocab_size * graph.element_bytes)
         loss_s = LOSS_REDUCTIONS * self.tp.all_reduce_s(4 * tokens)
-        yield "tp", gather_s + is_split * (loss_s + ~points.loss_parallel * logits_s), reduce_s, 0
+        yield (
+            "tp",
+            gather_s + is_split * (loss_s + (~points.loss_parallel & (not graph.loss_chunks)) * logits_s),
+            reduce_s,
+            0,
+        )

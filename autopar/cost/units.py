@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from autopar.cost.offload import offloaded
 from autopar.cost.ops import SHAPES_THE_WORK, OpCosts
 from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points
@@ -14,6 +15,7 @@ from autopar.cost.work import Work, redone_selectively
 from autopar.graph.records import STREAM
 from autopar.hardware.catalog import Hardware
 from autopar.hardware.collectives import Array, Group
+from autopar.plan.residency import keeps_weights_gathered, uses_fsdp
 from autopar.plan.sharding import work_ways
 from autopar.plan.workload import Workload
 
@@ -40,6 +42,7 @@ class UnitCosts:
     boundary_bytes: np.ndarray
     send_s: np.ndarray
     fixed_s: np.ndarray
+    host_bytes: np.ndarray  # on each node
 
     @cached_property
     def micro_s(self) -> np.ndarray:
@@ -67,12 +70,12 @@ def unit_costs(
     micro_items_s = {name: item[place] for name, item in items_s.items()}
     boundary, activations = (figure[place] for figure in _activations(workload, distinct, total, links, loss))
 
-    own = states(workload, hardware, points)
+    own, host_bytes = offloaded(workload, hardware, states(workload, hardware, points))
     dp_micro_s, dp_step_s = _dp_exposed(
         workload, points, own, forward_s[place], backward_s[place], micro_items_s["recompute"]
     )
     micro_batches = workload.global_batch_size // (points.dp_size * points.micro_batch_size)
-    stays, is_gathered = _weights_stay(points), _is_gathered(workload, points)
+    stays, is_gathered = keeps_weights_gathered(points), _is_gathered(workload, points)
     accumulates = FP32 * own.whole_gradients * (is_gathered & (points.pp_size > 1))
     # A gradient is computed whole, then copied into the buffer that is reduced.
     transit = own.whole_gradients * (size + FP32 * (points.pp_size == 1)) * is_gathered
@@ -106,6 +109,7 @@ def unit_costs(
         boundary_bytes=boundary[:, 0],
         send_s=pipeline.send_s(boundary)[:, 0],
         fixed_s=(tied_s + 2 * everyone.all_reduce_s(FP32))[:, 0],
+        host_bytes=host_bytes,
     )
 
 
@@ -152,11 +156,9 @@ def _by_mode(workload: Workload, none: Array, selective: Array, full: Array) -> 
 
 def _is_gathered(workload: Workload, points: Points) -> np.ndarray:
     """Whether ranks compute with a copy of the weights that they store."""
-    return workload.engine.shards_master_weights | (points.zero_stage == 3)
-
-
-def _weights_stay(points: Points) -> np.ndarray:
-    return (points.pp_size > 1) | (points.zero_stage == 2)
+    engine, size = workload.engine, workload.graph.element_bytes
+    is_managed = uses_fsdp(points, size, workload.offloads) | (not engine.skips_idle_fsdp)
+    return (engine.shards_master_weights & is_managed) | (points.zero_stage == 3)
 
 
 def _dp_exposed(
@@ -164,9 +166,9 @@ def _dp_exposed(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The dp traffic that no work hides: for each micro-batch, and once a step."""
     engine, is_piped = workload.engine, points.pp_size > 1
-    regathers = (points.zero_stage == 3) & ~is_piped
+    regathers = ((points.zero_stage == 3) | (workload.offloads & (points.zero_stage == 0))) & ~is_piped
     gathers_each = regathers | ((points.zero_stage == 2) & ~is_piped & engine.gathers_each_micro_batch)
-    scatters_each = (points.zero_stage >= 2) & ~is_piped
+    scatters_each = ((points.zero_stage >= 2) | workload.offloads) & ~is_piped
 
     def exposed(traffic_s: Array, beside_s: Array) -> Array:
         # What overlaps still takes processors and bandwidth from the work beside it.

@@ -15,6 +15,8 @@ GIB = 2**30
 _NEEDED_OF_OWN_DEVICE = ("tflops", "memory_gib", "memory_gb_per_s", "intra_node_gb_per_s")
 # What a device outside the catalog borrows, unless the job states it.
 _OWN_DEVICE_TEMPLATE = "a100-sxm-80gb"
+# A DGX A100's, which later hosts exceed: 1 TiB for 8 devices, each on PCIe 4.0 x16.
+_HOST_GIB_PER_DEVICE, _HOST_LINK_GB_PER_S = 128, 32
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Hardware:
     memory_bytes_per_s: float
     intra_node_bytes_per_s: float
     inter_node_bytes_per_s: float
+    host_memory_bytes: float  # of a node
+    host_link_bytes_per_s: float
     processors: int
     efficiency: Efficiency
 
@@ -100,6 +104,9 @@ def hardware_of(cluster: ClusterSection) -> Hardware:
         memory_bytes_per_s=figures["memory_gb_per_s"] * 1e9,
         intra_node_bytes_per_s=figures["intra_node_gb_per_s"] * 1e9,
         inter_node_bytes_per_s=figures["inter_node_gb_per_s"] * 1e9,
+        host_memory_bytes=figures.get("host_memory_gib", _HOST_GIB_PER_DEVICE * cluster.devices_per_node)
+        * GIB,
+        host_link_bytes_per_s=figures.get("host_link_gb_per_s", _HOST_LINK_GB_PER_S) * 1e9,
         processors=figures["processors"],
         efficiency=Efficiency(**_table("efficiency")[figures["kernels"]]),
     )

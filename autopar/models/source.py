@@ -12,6 +12,8 @@ from autopar.config.job import ModelSection
 from autopar.errors import InputError, one_line, suggest
 
 _KEY = "model.pretrained_model_name_or_path"
+# How Transformers writes what JSON has no number for.
+_NON_FINITE = [("__float__", text) for text in ("Infinity", "-Infinity", "NaN")]
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ def source_of(model: ModelSection) -> ModelSource:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> Any:
+        if len(pairs) == 1 and pairs[0] in _NON_FINITE:
+            return float(pairs[0][1])
         tree: dict[str, Any] = {}
         for key, value in pairs:
             if key in tree:

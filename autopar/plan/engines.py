@@ -28,6 +28,9 @@ class Engine:
     shards_master_weights: bool  # FSDP2: the stored weights are the fp32 ones, cast when gathered
     gathers_each_micro_batch: bool  # at stage 2, without a pipeline
     keeps_pipeline_buffers: bool  # one to receive each micro-batch and one for its gradient
+    boundaries_in_flight: int  # a stage's input and output, where it holds them until backward
+    skips_idle_fsdp: bool
+    fp8_experts: bool  # under precision fp8
     merges_expert_copies: bool  # a token crosses to a node once, for all of its experts there
     # The share of the work beside it that each kind of traffic can hide behind.
     tp_backward_overlap: float

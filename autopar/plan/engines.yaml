@@ -17,7 +17,10 @@ torch: &fsdp2
   eager_bytes_per_score: 6
   shards_master_weights: true
   gathers_each_micro_batch: false
-  keeps_pipeline_buffers: true
+  keeps_pipeline_buffers: false
+  boundaries_in_flight: 2
+  skips_idle_fsdp: true
+  fp8_experts: false
   merges_expert_copies: false
   tp_backward_overlap: 0.0
   cp_overlap: 0.0
@@ -35,6 +38,9 @@ torchtitan:
   loss_scratch_bytes: 6
   loss_passes: 16
   gathers_each_micro_batch: true
+  keeps_pipeline_buffers: true
+  boundaries_in_flight: 1
+  skips_idle_fsdp: false
 megatron:
   zero_stages: [0, 1, 2, 3]
   schedules: [1f1b, interleaved_1f1b]
@@ -54,6 +60,9 @@ megatron:
   shards_master_weights: false
   gathers_each_micro_batch: false
   keeps_pipeline_buffers: false
+  boundaries_in_flight: 0
+  skips_idle_fsdp: false
+  fp8_experts: true
   merges_expert_copies: true
   tp_backward_overlap: 0.8
   cp_overlap: 0.8

@@ -79,7 +79,7 @@ def stated_choices(job: Job) -> dict[str, tuple[Any, ...]]:
 def plan_of(workload: Workload) -> Plan:
     """The job's own plan, with the plain default for each free key."""
     job = workload.job
-    for key in PLAN_KEYS:
+    for key in (*PLAN_KEYS, "offload"):
         if isinstance(getattr(job.training if key == "micro_batch_size" else job.accelerator, key), tuple):
             raise InputError(
                 f"{job_key(key)} is a list of candidates, which only `autopar search` takes; "

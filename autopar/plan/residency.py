@@ -7,9 +7,9 @@ from autopar.hardware.collectives import Array
 FP32_BYTES = 4
 
 
-def uses_fsdp(plan: Any, element_bytes: int) -> Array:
-    """On engine torch, FSDP2 is left out where it would neither reduce nor cast."""
-    return (plan.dp_size * plan.cp_size > 1) | (plan.ep_size > 1) | (element_bytes < FP32_BYTES)
+def uses_fsdp(plan: Any, element_bytes: int, offloads: bool = False) -> Array:
+    """On engine torch, FSDP2 is left out where it would neither reduce, cast nor offload."""
+    return (plan.dp_size * plan.cp_size > 1) | (plan.ep_size > 1) | (element_bytes < FP32_BYTES or offloads)
 
 
 def keeps_weights_gathered(plan: Any) -> Array:

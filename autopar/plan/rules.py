@@ -62,7 +62,7 @@ def domain(workload: Workload, key: str) -> list[Any]:
 
 @lru_cache(maxsize=64)
 def rules_of(workload: Workload) -> tuple[Rule, ...]:
-    parts = (_refused, _tensor, _context, _expert, _data, _pipeline)
+    parts = (_refused, _overridden, _tensor, _context, _expert, _data, _pipeline)
     return tuple(rule for part in parts for rule in part(workload))
 
 
@@ -79,6 +79,41 @@ def _refused(workload: Workload) -> Iterator[Rule]:
     for name, test in unused.items():
         if name in workload.refusals:
             yield Rule(f"this model cannot use {name}, because {workload.refusals[name]}", test)
+
+
+def _overridden(workload: Workload) -> Iterator[Rule]:
+    graph, holds = workload.graph, workload.conditions
+    tests: dict[str, Callable[..., Array]] = {
+        "cp": lambda cp_size: (cp_size > 1) == holds["cp"],
+        "ep": lambda ep_size: (ep_size > 1) == holds["ep"],
+        "sequence_parallel": lambda sequence_parallel, tp_size: (
+            (sequence_parallel & (tp_size > 1)) == holds["sequence_parallel"]
+        ),
+    }
+    for name, value in holds.items():
+        yield Rule(f"the overrides with `when: {name}` are {'in' if value else 'out of'} force", tests[name])
+    if reason := graph.needs_sequence_parallel:
+        yield Rule(reason, lambda sequence_parallel, tp_size: sequence_parallel | (tp_size == 1))
+    for kind in (graph.embedding, *graph.kinds, graph.head):
+        for parameter in (parameter for parameter in kind.parameters if parameter.stored_dim is not None):
+            size = parameter.shape[parameter.stored_dim or 0]
+            yield Rule(f"an override shards {parameter.name}, so tp must divide its {size}", _divides(size))
+        for op in kind.ops:
+            if op.product and op.product.block_size and op.product.splits_inner:
+                blocks, rest = divmod(op.product.inner, op.product.block_size)
+                yield Rule(
+                    f"tp must not cut a block of {op.name} that shares a scale",
+                    _divides(1 if rest else blocks),
+                )
+    if workload.offloads:
+        can = workload.engine.shards_master_weights
+        yield Rule(
+            "accelerator.offload needs an FSDP2 engine and no pipeline", lambda pp_size: can & (pp_size == 1)
+        )
+
+
+def _divides(size: int) -> Callable[..., Array]:
+    return lambda tp_size: size % tp_size == 0
 
 
 def _tensor(workload: Workload) -> Iterator[Rule]:

@@ -37,10 +37,14 @@ class Schedule:
         return stages
 
     @property
+    def rank_of_stage(self) -> np.ndarray:
+        return self.stages_by_rank.ravel().argsort() // self.virtual_stages
+
+    @property
     def head_rank(self) -> int:
         return 0 if self.name in V_SHAPED else self.ranks - 1
 
-    def fill_shares(self, micro_batches: Array) -> tuple[Array, Array]:
+    def fill_shares(self, micro_batches: Array, may_defer: bool = True) -> tuple[Array, Array]:
         """How much of a rank's work on one micro-batch the other ranks spend waiting.
 
         The first share is of forward and the input gradients, the second of the weight gradients,
@@ -50,7 +54,7 @@ class Schedule:
         # With fewer micro-batches than ranks, each lap of a looped pipeline drains before the next.
         share = (1 + np.maximum(p - m, 0) * (v - 1) / max(p - 1, 1)) / v
         hidden = np.minimum((m - 1) / max(p - 1, 1), 1) / v
-        return share, np.where(self.defers_weight_gradients, -hidden, share)
+        return share, np.where(self.defers_weight_gradients & may_defer, -hidden, share)
 
     def fewest_in_flight(self, micro_batches: Array) -> Array:
         """What every stage holds at one moment, at least."""

@@ -19,7 +19,8 @@ def block_allows(block: Block, ranks: Array) -> Array:
 
 def routes_own_tokens(plan: Any, block: Block | None) -> Array:
     """With ep, a MoE block is whole on each tp rank and works on that rank's part of the tokens."""
-    return (plan.ep_size > 1) & (block is not None and block.kind == "moe")
+    is_moe, is_stated = (block.kind == "moe", block.on_own_tokens) if block else (False, False)
+    return ((plan.ep_size > 1) & is_moe) | is_stated
 
 
 def mixer_cp_ways(plan: Any, block: Block) -> Array:
@@ -73,7 +74,11 @@ def state_groups(plan: Any, on_ep: Array) -> tuple[Array, Array, Array]:
 def local_shape(plan: Any, parameter: Parameter, block: Block | None) -> list[Array]:
     """On the first tp and ep rank, before the states are sharded."""
     shape: list[Array] = list(parameter.shape or (1,))
-    if split := parameter.split:
+    if parameter.stored_dim is not None:
+        shape[parameter.stored_dim] = shape[parameter.stored_dim] // np.where(
+            is_on_ep(plan, parameter), 1, plan.tp_size
+        )
+    elif (split := parameter.split) and not parameter.storage:
         part = sum(-(-segment.size // plan.tp_size) for segment in split.segments)
         shape[split.dim] = np.where(is_stored_split(plan, split, block), part, shape[split.dim])
     if parameter.role == "expert":

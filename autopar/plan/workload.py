@@ -9,6 +9,7 @@ from autopar.graph.cache import graph_of
 from autopar.graph.records import ModelGraph
 from autopar.hardware.catalog import Hardware, hardware_of
 from autopar.models.spec import spec_of
+from autopar.modules.entries import NoMatchError, stated_conditions
 from autopar.plan.engines import Engine, engine_named
 
 
@@ -18,6 +19,11 @@ class Workload:
     graph: ModelGraph
     hardware: Hardware
     engine: Engine
+    conditions: dict[str, bool]  # which of the overrides' `when` the graph takes to hold
+
+    @property
+    def offloads(self) -> bool:
+        return self.job.accelerator.offload is True
 
     @property
     def seq_len(self) -> int:
@@ -48,9 +54,11 @@ class Workload:
         return refusals
 
 
-def workload_of(job: Job) -> Workload:
+def workload_of(job: Job, conditions: dict[str, bool] | None = None) -> Workload:
+    """`conditions` are by default those of the job's own plan."""
     hardware, engine = hardware_of(job.cluster), engine_named(job.engine)
-    if job.training.precision == "fp8" and hardware.fp8_flops_per_s is None:
+    has_fp8 = hardware.fp8_flops_per_s is not None or hardware.is_cpu  # which emulates it
+    if job.training.precision == "fp8" and not has_fp8:
         raise InputError(
             f"training.precision is fp8, but {hardware.device} has no float8 units; "
             "use bf16, or state cluster.fp8_tflops"
@@ -60,10 +68,19 @@ def workload_of(job: Job) -> Workload:
             f"accelerator.async_tp is true, but engine {engine.name} cannot overlap tp traffic; "
             "set it to false, or choose engine torchtitan or megatron"
         )
-    graph = graph_of(job)
+    holding = stated_conditions(job) if conditions is None else conditions
+    graph = graph_of(job, holding)
+    if conditions is None and holding.get("sequence_parallel") and "sequence_parallel" in graph.refusals:
+        return workload_of(job, holding | {"sequence_parallel": False})
+    products = (op.product for kind in graph.kinds for op in kind.ops if op.product)
+    if not has_fp8 and any(product.number_format == "fp8" for product in products):
+        raise NoMatchError(
+            f"plan_overrides ask for float8, but {hardware.device} has no float8 units; "
+            "remove that entry, or use a scheme with is_fake_quantize"
+        )
     if graph.max_positions is not None and job.training.seq_len > graph.max_positions:
         raise InputError(
             f"training.seq_len is {job.training.seq_len}, but the model learns only {graph.max_positions} "
             "positions; shorten it, or raise max_position_embeddings in model.config_overrides"
         )
-    return Workload(job, graph, hardware, engine)
+    return Workload(job, graph, hardware, engine, holding)

@@ -36,7 +36,7 @@ def show_model(summary: dict[str, Any]) -> None:
 def show_estimate(job: Job, estimate: Estimate) -> None:
     plan = plan_of(workload_of(job))
     verdict = "fits" if estimate.fits else "DOES NOT FIT"
-    say(f"Plan: {'; '.join(filter(None, (plan.describe(), _details(plan))))}")
+    say(f"Plan: {'; '.join(filter(None, (plan.describe(), _details(plan, job))))}")
     say(f"Step: {estimate.step_time_s:.4g} s, {estimate.tokens_per_s:,.0f} tokens/s, MFU {estimate.mfu:.1%}")
     say(f"Memory: {estimate.peak_memory_gib:.4g} of {estimate.usable_memory_gib:.1f} usable GiB: {verdict}\n")
     _show_breakdown("time", ">seconds", estimate.time_breakdown_s)
@@ -63,7 +63,7 @@ def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
     show_table((title, unit, ">share"), rows)
 
 
-def _details(plan: Plan) -> str:
+def _details(plan: Plan, job: Job) -> str:
     words = []
     if plan.zero_stage and plan.dp_size * plan.cp_size > 1:
         words.append(
@@ -75,7 +75,16 @@ def _details(plan: Plan) -> str:
         words.append(plan.cp_method)
     if plan.pp_size > 1:
         words.append(plan.pp_schedule + f" x{plan.pp_virtual_stages}" * (plan.pp_virtual_stages > 1))
-    return ", ".join(words)
+    if job.accelerator.offload:
+        words.append("offload")
+    return ", ".join(
+        [*words, *(_replacement(e.replace_module) for e in job.plan_overrides if e.replace_module)]
+    )
+
+
+def _replacement(target: dict[str, Any]) -> str:
+    path, *arguments = (target[key] for key in dict.fromkeys(("_target_", *target)))
+    return " ".join([path.rpartition(".")[2], *map(str, arguments)])
 
 
 def show_search(job: Job, result: "SearchResult") -> None:
@@ -93,7 +102,7 @@ def show_search(job: Job, result: "SearchResult") -> None:
         )
         figures = (f"{estimate.tokens_per_s:,.0f}", f"{estimate.mfu:.1%}", f"{estimate.peak_memory_gib:.1f}")
         gain = f"{estimate.tokens_per_s / baseline:.2f}x" if baseline else "-"
-        rows.append((rank, *degrees, _details(plan), plan.describe_recompute(), *figures, gain))
+        rows.append((rank, *degrees, _details(plan, ranked.job), plan.describe_recompute(), *figures, gain))
     if rows:
         headers = (">#", ">dp", ">tp", ">cp", ">ep", ">pp", ">mbs", "options", "recompute")
         show_table((*headers, ">tokens/s", ">MFU", ">GiB", ">vs FSDP"), rows)

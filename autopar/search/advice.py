@@ -1,6 +1,7 @@
 """When nothing fits: the nearest plan, its shortfall, and changes that were checked to help."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from autopar.errors import InputError, NoPlanFitsError
 from autopar.plan.plan import Plan, stated_choices
 from autopar.plan.rules import job_key
 from autopar.search.frontier import Frontier
-from autopar.search.space import Space, space_of
+from autopar.search.space import space_of
 
 _LAYOUTS_COMPARED = 12
 _TRIALS_FOR_A_FIT = 30
@@ -62,10 +63,15 @@ def has_a_fit(job: Job, changes: dict[str, Any]) -> bool:
     try:
         changed = with_values(job, changes)
         space = space_of(changed)
-        frontier = Frontier(changed, Space(space.choices, space.node_counts[:1], ()), 1)
+        frontier = Frontier(
+            changed, replace(space, node_counts=space.node_counts[:1], fallback_node_counts=()), 1
+        )
     except InputError:
         return False
-    branch = frontier.branches[0]
-    assert branch.solver
-    leanest = np.argsort(branch.solver.layout_bounds.tensor_bytes, kind="stable")[:_TRIALS_FOR_A_FIT]
-    return any(branch.solver.solve(layout).plan for layout in leanest if np.isfinite(branch.bounds_s[layout]))
+    return any(
+        branch.solver.solve(layout).plan
+        for branch in frontier.branches
+        if branch.solver and np.isfinite(branch.bounds_s).any()
+        for layout in np.argsort(branch.solver.layout_bounds.tensor_bytes, kind="stable")[:_TRIALS_FOR_A_FIT]
+        if np.isfinite(branch.bounds_s[layout])
+    )

@@ -17,17 +17,18 @@ from autopar.plan.workload import Workload, workload_of
 from autopar.search.grid import DEGREE_KEYS, LAYOUT_KEYS, Grid, NoLegalPlanError
 from autopar.search.solver import Solution, Solver
 from autopar.search.space import Space
+from autopar.search.variations import variations_of
 
-TRIAL_KEYS = ("nodes", *LAYOUT_KEYS)
+TRIAL_KEYS = ("nodes", "overrides", *LAYOUT_KEYS)
 Key = tuple[int, ...]  # a trial's values for TRIAL_KEYS
 
 
 class Branch:
-    """The layouts on one number of nodes. They are listed and bounded only if they may matter."""
+    """The layouts of one variation on one number of nodes, listed and bounded only if they may matter."""
 
-    def __init__(self, workload: Workload, space: Space, ops: OpCosts) -> None:
+    def __init__(self, workload: Workload, space: Space, ops: OpCosts, number: int) -> None:
         self.workload, self.space, self.ops = workload, space, ops
-        self.prefix = (workload.hardware.nodes,)
+        self.prefix = (workload.hardware.nodes, number)
         self.is_bounded = False
         self.refusal: NoLegalPlanError | None = None
 
@@ -85,7 +86,7 @@ def _best_rate(workload: Workload) -> float:
     hardware: Hardware = workload.hardware
     efficiency = hardware.efficiency
     rate = max(hardware.flops_per_s, hardware.fp32_flops_per_s) * max(efficiency.matmul, efficiency.attention)
-    is_fp8 = workload.job.training.precision == "fp8"
+    is_fp8 = any(op.product and op.product.number_format for kind in workload.graph.kinds for op in kind.ops)
     return max(rate, is_fp8 * (hardware.fp8_flops_per_s or 0) * efficiency.fp8_matmul)
 
 
@@ -123,12 +124,15 @@ class Frontier:
     def __init__(self, job: Job, space: Space, top: int) -> None:
         self.top = top
         self.workload = workload_of(job)
-        self._ops = OpCosts(self.workload, self.workload.hardware)
-        self.branches = [self._branch(space, nodes) for nodes in space.node_counts]
+        self._variations = [
+            (variation, OpCosts(variation.workload, variation.workload.hardware))
+            for variation in variations_of(self.workload, space)
+        ]
+        self.branches = [branch for nodes in space.node_counts for branch in self._branches(space, nodes)]
         for nodes in space.fallback_node_counts:
             if any(self._is_legal(branch) for branch in self.branches):
                 break
-            self.branches.append(self._branch(space, nodes))
+            self.branches += self._branches(space, nodes)
         if not any(self._is_legal(branch) for branch in self.branches):
             assert self.branches[0].refusal
             raise self.branches[0].refusal
@@ -139,14 +143,13 @@ class Frontier:
         self._leaders: dict[tuple[Branch, int], Found] = {}
         self._threshold_s = np.inf
 
-    def _branch(self, space: Space, nodes: int) -> Branch:
-        whole = self.workload
-        if nodes == whole.hardware.nodes:
-            return Branch(whole, space, self._ops)
-        job = with_values(whole.job, {"cluster.nodes": nodes})
-        return Branch(
-            replace(whole, job=job, hardware=replace(whole.hardware, nodes=nodes)), space, self._ops
-        )
+    def _branches(self, space: Space, nodes: int) -> Iterator[Branch]:
+        for variation, ops in self._variations:
+            workload = variation.workload
+            if nodes != workload.hardware.nodes:
+                job = with_values(workload.job, {"cluster.nodes": nodes})
+                workload = replace(workload, job=job, hardware=replace(workload.hardware, nodes=nodes))
+            yield Branch(workload, space, ops, variation.number)
 
     @staticmethod
     def _is_legal(branch: Branch) -> bool:

@@ -77,7 +77,7 @@ def pricing_key(workload: Workload, space: Space) -> str:
             "graph": repr(workload.graph),
             "refusals": workload.refusals,
             "hardware": asdict(workload.hardware),
-            "job": [settings, job.accelerator.async_tp, bool(job.optimizer.momentum)],
+            "job": [settings, job.accelerator.async_tp, bool(job.optimizer.momentum), workload.conditions],
             "inner": inner,
         }
     )[:16]

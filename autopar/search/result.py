@@ -60,4 +60,4 @@ def plain_fsdp(job: Job) -> RankedPlan | None:
         return None
     for candidate in frontier.untried():
         frontier.record(candidate, candidate.solve())
-    return ranked(frontier.found[0], free) if frontier.found else None
+    return ranked(frontier.best()[0], free) if frontier.found else None

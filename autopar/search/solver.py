@@ -68,7 +68,11 @@ class Solver:
             self.limit_bytes,
         )
         is_legal = self.grid.is_schedulable(points.take(rows), schedules)
-        return Bounds(*(np.where(is_legal, figure, np.inf) for figure in vars(found).values()))
+        has_host_room = units.host_bytes[rows, None] <= self.hardware.host_memory_bytes
+        return Bounds(
+            np.where(is_legal & has_host_room, found.time_s, np.inf),
+            np.where(is_legal, found.tensor_bytes, np.inf),
+        )
 
     def solve(self, layout: int) -> Solution:
         points, _ = self.grid.points(np.array([layout]))
@@ -81,12 +85,14 @@ class Solver:
                 break
             stack, point, option = map(int, np.unravel_index(flat, floors_s.shape))
             schedule = self._schedule(points, option)
-            pipeline = Pipeline(units, point, schedule, self.parts, self.workload.engine)
-            solver = StageSolver(pipeline, self.limit_bytes, stacks[stack])
             stated = self.grid.splits(schedule.stages)
-            if staging := solver.solve(tuple(stated) if stated else None, cutoff_s):
-                best, cutoff_s = (solver, staging), staging.step_time_s * (1 - TOLERANCE)
-            priced, is_exact = priced + solver.plans_priced, is_exact and solver.is_exact
+            for modes in self._stacks_under(schedule, stacks[stack]):
+                may_defer = modes is not None and set(modes) == {"none"}
+                pipeline = Pipeline(units, point, schedule, self.parts, self.workload.engine, may_defer)
+                solver = StageSolver(pipeline, self.limit_bytes, modes)
+                if staging := solver.solve(tuple(stated) if stated else None, cutoff_s):
+                    best, cutoff_s = (solver, staging), staging.step_time_s * (1 - TOLERANCE)
+                priced, is_exact = priced + solver.plans_priced, is_exact and solver.is_exact
         if best is None:
             return Solution(None, np.inf, priced, is_exact)
         solver, staging = best
@@ -95,6 +101,14 @@ class Solver:
             points, pipeline.point, pipeline.schedule, tuple(staging.split.tolist()), solver.modes(staging)
         )
         return Solution(plan, staging.step_time_s, priced, is_exact)
+
+    def _stacks_under(
+        self, schedule: Schedule, stack: tuple[str, ...] | None
+    ) -> list[tuple[str, ...] | None]:
+        """Under a zero-bubble schedule, a plan without recomputation has a formula of its own."""
+        if stack is None and schedule.defers_weight_gradients:
+            return [("none",) * len(self.parts.of_layer), None]
+        return [stack]
 
     def leanest(self, layout: int) -> list[Plan]:
         """The layout's plans that are likely to need the least memory."""

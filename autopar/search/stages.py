@@ -43,7 +43,7 @@ class StageSolver:
         if self.stack:
             return self.stack
         schedule, left = self.pipeline.schedule, staging.recomputed.copy()
-        rank_of_stage = np.argsort(schedule.stages_by_rank.ravel()) // schedule.virtual_stages
+        rank_of_stage = schedule.rank_of_stage
         modes = []
         for rank, kind in zip(
             np.repeat(rank_of_stage, staging.split), self.pipeline.parts.of_layer, strict=True

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import optuna
 
 from autopar.config.job import Job
+from autopar.config.loading import with_values
 from autopar.cost.estimate import warn_of_assumptions
 from autopar.errors import InputError
-from autopar.search.advice import no_fit_error
+from autopar.search.advice import has_a_fit, no_fit_error
 from autopar.search.frontier import Frontier
 from autopar.search.ledger import MOST_DEATHS, Ledger
 from autopar.search.problem import default_name, pricing_key
@@ -21,6 +22,7 @@ from autopar.search.storage import database_errors, open_storage
 DEFAULT_TOP = 5
 UNGUIDED_TRIALS = 200  # the default budget of the samplers that cannot aim at a proof
 _PATIENCE_S = 5.0  # for another worker's last trials, before solving them here too
+_OFFLOAD = {"accelerator.offload": True}  # slow, so left free it is only a last resort
 Progress = Callable[[int, float | None, float | None], None]
 
 
@@ -52,7 +54,7 @@ def search(
     name, location = study or default_name(frontier.workload), None if storage is None else str(storage)
     if trials is None and not exhaustive and sampler_class is not BoundOrderedSampler:
         trials = UNGUIDED_TRIALS
-    with _quiet_optuna(), database_errors(location):
+    with quiet_optuna(), database_errors(location):
         proposer = sampler_class(frontier)
         ledger = Ledger(
             open_storage(location, name), name, frontier, proposer, pricing_key(frontier.workload, space)
@@ -66,6 +68,21 @@ def search(
                 progress(ledger.finished, frontier.best_s, bound_s)
     best, lowest = frontier.best(), frontier.next_by_bound()
     if not best and lowest is None:
+        if (
+            job.accelerator.offload is None
+            and not frontier.workload.hardware.is_cpu
+            and has_a_fit(job, _OFFLOAD)
+        ):
+            return search(
+                with_values(job, _OFFLOAD),
+                study=study,
+                storage=storage,
+                trials=trials,
+                top=top,
+                sampler=sampler,
+                exhaustive=exhaustive,
+                progress=progress,
+            )
         raise no_fit_error(job, frontier)
     return SearchResult(
         study=name,
@@ -116,7 +133,7 @@ def _every_trial(ledger: Ledger, trials: int | None) -> Iterator[tuple[int, floa
 
 
 @contextmanager
-def _quiet_optuna() -> Iterator[None]:
+def quiet_optuna() -> Iterator[None]:
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:

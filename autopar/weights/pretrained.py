@@ -50,6 +50,12 @@ _TO_UNQUANTISED = (
 
 def weights_folder(job: Job) -> Path | None:
     """The folder of the job's weights, downloaded if need be; None if it starts from scratch."""
+    if job.model.weights:
+        if not has_safetensors(Path(job.model.weights)):
+            raise InputError(
+                f"model.weights {job.model.weights} is no folder with {SINGLE_FILE} or {INDEX_FILE}"
+            )
+        return Path(job.model.weights)
     if job.model.pretrained_model_name_or_path is None:
         return None
     source = source_of(job.model)
