@@ -95,10 +95,12 @@ def _degrees(plan: Plan, graph: ModelGraph, *, can_shrink: bool) -> tuple[Plan, 
 def _sizes(real: Workload, plan: Plan, twin_plan: Plan, counts: Counts, kept: tuple[int, ...]) -> Sizes:
     graph = real.graph
     is_grouped = any(0 < block.kv_heads < block.heads for block in graph.blocks)
+    # Two heads on a rank show a wrong order that one would hide.
+    heads = max(2 * twin_plan.tp_size * twin_plan.cp_size, 2 * counts.kv_heads * is_grouped, 4)
     return Sizes(
-        # Two heads on a rank show a wrong order that one would hide.
-        heads=max(2 * twin_plan.tp_size * twin_plan.cp_size, 2 * counts.kv_heads * is_grouped, 4),
-        kv_heads=counts.kv_heads or 2,
+        heads=heads,
+        # The config may group its queries where the graph does not show it.
+        kv_heads=counts.kv_heads if is_grouped else heads // 2,
         mixer_groups=counts.mixer_groups or 4,
         experts=max(2 * twin_plan.ep_size, 8),
         vocab_size=136 if plan.tp_size > 1 and graph.vocab_size % plan.tp_size == 0 else 131,

@@ -154,6 +154,12 @@ def test_a_scan_crosses_a_chunk_and_cp_treats_its_heads_alike(cp_size, trait, tm
     assert_trains(twin)
 
 
+def test_grouped_queries_survive_in_a_family_that_attends_in_its_own_way(tmp_path):
+    twin = twin_of(large({"model_type": "qwen4_text", "num_hidden_layers": 4}), tmp_path)
+    assert config_for(twin).num_key_value_heads < config_for(twin).num_attention_heads
+    assert_trains(twin)
+
+
 def test_overrides_and_frozen_layers_carry_over_and_dropout_does_not(tmp_path):
     overrides = {"attention_bias": True, "attention_dropout": 0.1}
     model = {"config_overrides": overrides, "attn_implementation": "eager"}
