@@ -72,7 +72,10 @@ class LeanStage(PipelineStage):
         return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
-        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+        try:
+            super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+        except RuntimeError as error:  # PyTorch's would hide the cause, a lack of memory for one
+            raise error.__cause__ or error from None
         self.backward_state.pop(bwd_chunk_id, None)
         if self.is_first:
             self.bwd_cache.pop(bwd_chunk_id, None)

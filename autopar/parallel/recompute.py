@@ -8,17 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-    noop_context_fn,
-)
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from autopar.models.rules import rules
 from autopar.parallel.running import Running, wrap_forward
-
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+from autopar.parallel.selective import selective_contexts
 
 
 def run_as_layer(layer: nn.Module, index: int, running: Running) -> None:
@@ -36,28 +30,10 @@ def run_as_layer(layer: nn.Module, index: int, running: Running) -> None:
 
         if mode == "none" or not torch.is_grad_enabled():
             return body(*args, **kwargs)
-        contexts = _selective_contexts if mode == "selective" else noop_context_fn
+        contexts = selective_contexts if mode == "selective" else noop_context_fn
         return checkpoint(partial(body, **kwargs), *args, use_reentrant=False, context_fn=contexts)
 
     wrap_forward(layer, run)
-
-
-def _selective_contexts() -> Any:
-    """Keep fused attention's output and every other matrix product's."""
-    products = {False: 0, True: 0}
-
-    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        is_kept = "scaled_dot_product" in op.__name__ and _has_no_mask(args, kwargs)
-        if op in _PRODUCTS:
-            products[context.is_recompute] += 1
-            is_kept = products[context.is_recompute] % 2 == 1
-        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return create_selective_checkpoint_contexts(policy)
-
-
-def _has_no_mask(args: Any, kwargs: Any) -> bool:
-    return not any(isinstance(item, torch.Tensor) for item in (*args[3:], *kwargs.values()))
 
 
 def redo_fallback_scans(layer: nn.Module) -> Callable[..., Any] | None:
