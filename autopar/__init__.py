@@ -11,6 +11,7 @@ import_module("autopar.search")
 del globals()["search"]
 
 if TYPE_CHECKING:
+    from autopar.codegen.spec import CodegenSpec, project_codegen_spec
     from autopar.config.job import Job
     from autopar.config.loading import load_job
     from autopar.cost.estimate import Estimate, estimate
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from autopar.models.blocks import MixerSharding, Segment, Split
     from autopar.models.handlers import register_handler, register_handler_pattern
     from autopar.models.spec import ModelSpec, get_spec, register_spec
+    from autopar.modules.families import ModuleFamily, Selector, Variant, register_family
+    from autopar.modules.targets import ReplacementTarget
     from autopar.parallel.apply import parallelize
     from autopar.parallel.model import ParallelModel
     from autopar.search.result import RankedPlan, SearchResult
@@ -27,21 +30,28 @@ __version__ = "0.1.0"
 __all__ = [
     "AutoparError",
     "AutoparWarning",
+    "CodegenSpec",
     "Estimate",
     "InputError",
     "Job",
     "MixerSharding",
     "ModelSpec",
+    "ModuleFamily",
     "NoPlanFitsError",
     "ParallelModel",
     "RankedPlan",
+    "ReplacementTarget",
     "SearchResult",
     "Segment",
+    "Selector",
     "Split",
+    "Variant",
     "estimate",
     "get_spec",
     "load_job",
     "parallelize",
+    "project_codegen_spec",
+    "register_family",
     "register_handler",
     "register_handler_pattern",
     "register_spec",
@@ -50,6 +60,7 @@ __all__ = [
 
 # Loaded on first use, so that planning never waits for torch, nor training for Optuna.
 _HOMES = {
+    "codegen.spec": ("CodegenSpec", "project_codegen_spec"),
     "config.job": ("Job",),
     "config.loading": ("load_job",),
     "cost.estimate": ("Estimate", "estimate"),
@@ -57,6 +68,8 @@ _HOMES = {
     "models.blocks": ("MixerSharding", "Segment", "Split"),
     "models.handlers": ("register_handler", "register_handler_pattern"),
     "models.spec": ("ModelSpec", "get_spec", "register_spec"),
+    "modules.families": ("ModuleFamily", "Selector", "Variant", "register_family"),
+    "modules.targets": ("ReplacementTarget",),
     "parallel.apply": ("parallelize",),
     "parallel.model": ("ParallelModel",),
     "search.result": ("RankedPlan", "SearchResult"),

@@ -1,5 +1,6 @@
 """The job: the one file that configures everything."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -89,6 +90,12 @@ class ClusterSection(Section):
         return self
 
 
+class LoraSection(Section):
+    rank: Count = Field(8, validation_alias=AliasChoices("rank", "r"))
+    alpha: Positive | None = Field(None, validation_alias=AliasChoices("alpha", "lora_alpha"))  # by default 2 x rank
+    target_modules: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None  # by default every linear
+
+
 class TrainingSection(Section):
     seq_len: Count
     global_batch_size: Count
@@ -101,6 +108,7 @@ class TrainingSection(Section):
     output_dir: Text = "out"
     seed: Whole = 0
     freeze: tuple[Text, ...] = ()
+    lora: LoraSection | None = None
     router_bias_rate: NonNegative = 1e-3
     low_precision: LowPrecisionSection = Field(default_factory=LowPrecisionSection)
     vision_tokens: Whole = 0
@@ -130,6 +138,13 @@ class SearchSection(Section):
     space: Text = "default"
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Jobs that differ only in their file's name are equal."""
+
+    file_name: str | None = field(default=None, compare=False)
+
+
 class Job(Section):
     """A validated job. Make one with `autopar.load_job`."""
 
@@ -146,6 +161,7 @@ class Job(Section):
     search: SearchSection = Field(default_factory=SearchSection)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @field_validator("version")
     @classmethod
@@ -162,3 +178,8 @@ class Job(Section):
 def folder_of(job: Job) -> Path:
     """Where the job's file lies; for a mapping, where it was loaded."""
     return job._folder
+
+
+def file_name_of(job: Job) -> str | None:
+    """None for a job that was a mapping."""
+    return job._origin.file_name

@@ -81,6 +81,7 @@ def _cached(job: Job, config: dict[str, Any], entries: Entries) -> ModelGraph:
             "is_fp32": job.training.precision == "fp32",
             "is_cpu": catalog_name(job.cluster.device) == "cpu",
             "overrides": [(entry.to_dict(), repr(replacement_of(job, entry))) for entry in entries],
+            "lora": job.training.lora and job.training.lora.model_dump(),
             "freeze": job.training.freeze,
         }
     )

@@ -13,6 +13,7 @@ from torch import nn
 from autopar.config.job import Job, folder_of
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.graph import structure
+from autopar.graph.adapters import with_adapters
 from autopar.graph.ends import find_ends, placed_ends
 from autopar.graph.placements import Placements
 from autopar.graph.profiling import TRACED_BATCHES, Unit, profile
@@ -23,6 +24,7 @@ from autopar.graph.tracing import Trace, Tracer, parameter_storages, structure_o
 from autopar.hardware.catalog import catalog_name
 from autopar.models import anatomy, attention
 from autopar.models.build import DTYPES, build_model, is_transformers, use_kernels
+from autopar.models.lora import adapted_paths
 from autopar.modules.entries import Entries
 from autopar.modules.matching import match_modules
 from autopar.modules.replacing import apply_users_code
@@ -37,6 +39,8 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
             model = build_model(job)
             matched = match_modules(model, job, entries)
             apply_users_code(model, matched, folder_of(job))
+        if job.training.lora:
+            _train_only(model, adapted_paths(model, job.training.lora))
         for path, found in matched.items():  # layers that are overridden differently are different kinds
             model.get_submodule(path).__dict__["_autopar_overrides"] = repr(found)
         dtype = DTYPES[job.training.precision]
@@ -45,7 +49,7 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         tracer, implementation, traces = _trace(model, job, dtype)
         try:
-            return _assemble(tracer, implementation, traces, dtype, Placements(model, matched))
+            graph = _assemble(tracer, implementation, traces, dtype, Placements(model, matched))
         except AutoparError:
             raise
         except Exception as error:
@@ -53,6 +57,18 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
                 f"cannot make out the layers of {type(model).__name__} ({one_line(error)}); each must take "
                 "the hidden state first and return it first. A ModelSpec can wrap them so."
             ) from error
+    if not job.training.lora:
+        return graph
+    rank = job.training.lora.rank
+    return replace(graph, kinds=tuple(with_adapters(kind, rank, dtype.itemsize) for kind in graph.kinds))
+
+
+def _train_only(model: nn.Module, paths: list[str]) -> None:
+    if not paths:
+        raise InputError("training.lora finds no linear to adapt; check training.freeze")
+    model.requires_grad_(False)
+    for path in paths:
+        model.get_parameter(f"{path}.weight").requires_grad_()
 
 
 @contextmanager

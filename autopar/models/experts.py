@@ -41,10 +41,14 @@ def multiply_through(module: Any, function: Callable[[Tensor, Tensor, Tensor], T
     module.__dict__["_autopar_multiply"] = function
 
 
+def multiplier_of(module: Any) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    return getattr(module, "_autopar_multiply", grouped_linear)
+
+
 def run_experts(module: Any, rows: Tensor, counts: Tensor) -> Tensor:
     def project(inputs: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
-        multiply = getattr(module, "_autopar_multiply", grouped_linear)
+        multiply = multiplier_of(module)
         outputs = multiply(inputs, weight if module.is_transposed else weight.transpose(1, 2), counts)
         if not module.has_bias:
             return outputs

@@ -27,6 +27,7 @@ def divide_attrs(module: Any, block: Block, ranks: int) -> None:
             if parent == "config":  # the whole model shares it
                 owner.config = copy.copy(owner.config)
             owner = getattr(owner, parent)
+            owner = getattr(owner, "base_layer", owner)  # which peft has wrapped
         is_shared = name in rules()["attention"]["kv_head_attrs"]
         setattr(owner, name, max(getattr(owner, name) // ranks, int(is_shared)))
     if block.kv_heads and hasattr(module, "num_key_value_groups"):

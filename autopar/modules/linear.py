@@ -28,6 +28,7 @@ class LowPrecisionLinear(nn.Module):
     def __init__(self, module: Any) -> None:
         super().__init__()
         self.weight, self.bias = module.weight, module.bias
+        vars(self).update({name: size for name, size in vars(module).items() if type(size) is int})
         self.is_transposed = output_dim(module) == 1
         # Set where tp splits the rows of the operands, so that they are scaled as whole rows are.
         self.across_ranks: Callable[[Tensor], Tensor] | None = None

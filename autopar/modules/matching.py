@@ -64,6 +64,8 @@ def match_modules(model: nn.Module, job: Job, entries: Entries) -> dict[str, Mat
                 f"{where} matches no {entry.module_type}; {suggest(entry.module_type or '', types)}"
             )
         replacement = replacement_of(job, entry)
+        if replacement and replacement.baseline == families.FUSED and job.training.lora:
+            raise NoMatchError(f"{where} fuses projections, which training.lora adapts one by one; keep one")
         if replacement and families.is_built_in(replacement.baseline):
             head = next(
                 (m for m in reversed(modules.values()) if anatomy.is_linear(m) and id(m) not in in_layers),

@@ -2,16 +2,20 @@
 
 import copy
 import os
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from autopar.config.job import Job
+from autopar.config.overrides import PlanOverride
 from autopar.errors import InputError
 from autopar.hardware.catalog import catalog_name
-from autopar.models.blocks import join
+from autopar.models.blocks import is_within, join
 from autopar.models.build import DTYPES, build_model, is_transformers, use_kernels
+from autopar.models.lora import is_adapter
 from autopar.models.spec import ModelSpec, spec_of
 from autopar.parallel.attention import route_attention
 from autopar.parallel.balance import Balancer, balance_coefficient
@@ -21,6 +25,8 @@ from autopar.parallel.deferral import defer_weight_gradients
 from autopar.parallel.experts import spread_experts
 from autopar.parallel.mesh import build_mesh
 from autopar.parallel.model import ParallelModel
+from autopar.parallel.modifying import modify
+from autopar.parallel.placing import Views, place
 from autopar.parallel.recompute import redo_fallback_scans, run_as_layer
 from autopar.parallel.regions import Region
 from autopar.parallel.running import Running, wrap_forward
@@ -30,6 +36,7 @@ from autopar.parallel.vocabulary import split_vocabulary
 from autopar.plan.residency import defers_weight_gradients
 from autopar.plan.workload import workload_of
 from autopar.weights.initial import copy_from, initialise
+from autopar.weights.lora import initialise_adapters
 from autopar.weights.pretrained import load_pretrained, weights_folder
 
 
@@ -89,7 +96,8 @@ def _build_stage(job: Job, model: nn.Module, info: StageInfo, running: Running, 
     coefficient = balance_coefficient(model)
     if is_transformers(model):
         use_kernels(model, blueprint.attention)
-    stage = Stage(model, info, Slots(model), running)
+    moved = modify(model, job, tuple(map(PlanOverride.model_validate, blueprint.overrides)))
+    stage = Stage(model, info, Slots(model, moved), running)
     has_own_cut = not _cut_by_hook(stage, spec, job)
     if has_own_cut and info.count > 1:
         stage.drop_foreign_parts(dtype)
@@ -99,12 +107,14 @@ def _build_stage(job: Job, model: nn.Module, info: StageInfo, running: Running, 
         stage.model = spec.parallelize_fn(stage.model, running.mesh.named, job) or stage.model
     else:
         split_vocabulary(stage)
+        _store_as_stated(stage, "", "", blueprint.vocabulary, is_apart=False)
     for index in info.layers:
         _split_layer(stage, index, job, balancer, coefficient, is_hooked=bool(spec and spec.parallelize_fn))
-    shard_states(stage, dtype)
+    offloads = job.accelerator.offload is True
+    shard_states(stage, dtype, offloads)
     if has_own_cut:
         stage.watch_boundaries()
-    allocate(stage)
+    allocate(stage, offloads)
     return stage
 
 
@@ -126,9 +136,25 @@ def _split_layer(
             continue
         if block.kind == "moe" and plan.ep_size > 1:
             spread_experts(part, block, path, stage.slots, running.mesh.ep)
-        Region(part, block, running, site).apply(stage.slots, path)
+        Region(part, block, running, site).apply(
+            stage.slots, path, running.blueprint.storage.get(layer.kind, {})
+        )
+    if not is_hooked:
+        paths = [block.path for block in running.blueprint.blocks[layer.kind]]
+        _store_as_stated(stage, layer.kind, layer.path, paths, is_apart=plan.sequence_parallel)
     route_attention(module, running, keeps_scores=job.model.attn_implementation == "eager")
+    if job.training.compile:
+        module.__dict__["forward"] = torch.compile(module.forward)
     run_as_layer(module, index, running)
+
+
+def _store_as_stated(stage: Stage, kind: str, prefix: str, placed: Sequence[str], *, is_apart: bool) -> None:
+    """For the parameters outside the modules that are `placed` already."""
+    for name, storage in stage.running.blueprint.storage.get(kind, {}).items():
+        slot, views = stage.slots.get(join(prefix, name)), Views()
+        if slot and not any(is_within(name, path) for path in placed):
+            place(slot, views, stage.running.mesh.tp, None, storage, is_apart=is_apart)
+            views.show_during(stage.slots.place_of[join(prefix, name)][0])
 
 
 def _cut_by_hook(stage: Stage, spec: ModelSpec | None, job: Job) -> bool:
@@ -142,18 +168,13 @@ def _cut_by_hook(stage: Stage, spec: ModelSpec | None, job: Job) -> bool:
 
 
 def fill(parallel: ParallelModel, model: nn.Module | None = None) -> None:
-    job, skeleton, shards = parallel._job, parallel._skeleton, parallel._shards
-    spec, folder = spec_of(job), weights_folder(job) if model is None else None
-    if folder:
-        load_pretrained(skeleton, shards, folder, spec and spec.state_dict_adapter)
-    elif model is None and spec is None:
-        initialise(skeleton, shards, job.training.seed)
+    job, skeleton = parallel._job, parallel._skeleton
+    shards = [shard for shard in parallel._shards if not is_adapter(shard.name)]
+    spec, build = spec_of(job), partial(build_model, job)
+    if model is not None:
+        copy_from(model, shards)
+    elif folder := weights_folder(job):
+        load_pretrained(skeleton, shards, folder, spec and spec.state_dict_adapter, build=build)
     else:
-        copy_from(model if model is not None else _seeded_model(job), shards)
-
-
-def _seeded_model(job: Job) -> nn.Module:
-    """Only its own code knows how a registered model starts."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(job.training.seed)
-        return build_model(job)
+        initialise(skeleton, shards, job.training.seed, build=build)
+    initialise_adapters(parallel._shards, job.training.seed)

@@ -6,10 +6,12 @@ from math import lcm
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
 
 from autopar.models import attention
 from autopar.models.attention import Attention
 from autopar.parallel.axis import Axis
+from autopar.parallel.dtensors import own_heads
 from autopar.parallel.running import Running
 
 _HEADS, _TOKENS = 1, 2
@@ -24,6 +26,10 @@ def route_attention(layer: nn.Module, running: Running, keeps_scores: bool) -> N
 def _attend(
     running: Running, keeps_scores: bool, query: Tensor, key: Tensor, value: Tensor, call: Attention
 ) -> Tensor:
+    if isinstance(query, DTensor):
+        own = (own_heads(tensor, _HEADS) for tensor in (query, key, value))
+        output = _attend(running, keeps_scores, *own, call=replace(call, sinks=own_heads(call.sinks, 0)))  # type: ignore[misc]
+        return DTensor.from_local(output, query.device_mesh, [Shard(_HEADS)], run_check=False)
     call = replace(call, positions=running.batch.packed_positions, keeps_scores=keeps_scores)
     cp = running.mesh.cp
     if cp.size == 1:

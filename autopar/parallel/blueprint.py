@@ -1,11 +1,13 @@
 """All that applying a plan reads: the plan, and where the model can be cut."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from autopar.errors import InputError
 from autopar.graph.records import Layer, ModelGraph, Parameter
 from autopar.models.blocks import Block
 from autopar.models.handlers import is_built_in
+from autopar.modules.entries import entries_in_force
 from autopar.plan.plan import Plan, plan_of
 from autopar.plan.workload import Workload
 
@@ -20,6 +22,9 @@ class Blueprint:
     vocabulary: tuple[str, ...] = ()  # the lookup and the head, where tp splits them
     towers: tuple[str, ...] = ()
     experts: dict[str, tuple[Parameter, ...]] = field(default_factory=dict)  # by layer kind
+    overrides: tuple[dict[str, Any], ...] = ()  # those in force; only what they replace or wrap is read here
+    # Where overrides store a parameter otherwise than it is used: by layer kind, or "" outside the layers.
+    storage: dict[str, dict[str, str]] = field(default_factory=dict)
     hidden_size: int
     vocab_size: int
     attention: str
@@ -46,6 +51,12 @@ def blueprint_of(workload: Workload) -> Blueprint:
         ),
         towers=tuple(layer.path for layer in graph.towers),
         experts={kind.name: tuple(p for p in kind.parameters if p.role == "expert") for kind in kinds},
+        overrides=tuple(entry.to_dict() for entry in entries_in_force(workload.job, workload.conditions)),
+        storage={
+            name: stated
+            for name, group in {"": ends, **{kind.name: (kind,) for kind in kinds}}.items()
+            if (stated := {p.name: p.storage for kind in group for p in kind.parameters if p.storage})
+        },
         hidden_size=graph.hidden_size,
         vocab_size=graph.vocab_size,
         attention=graph.attention,

@@ -48,7 +48,7 @@ def defer_weight_gradients(root: nn.Module, running: Running) -> None:
         return _InputGradientFirst.apply(rows, lambda own: product(own, *rest), weights, running)
 
     for module in root.modules():
-        if anatomy.is_linear(module):
+        if anatomy.is_linear(module) and "forward" not in vars(module):  # an override may do more in it
             wrap_forward(module, partial(deferred, module))
         elif experts.is_experts(module):
-            experts.multiply_through(module, partial(deferred, module, experts.grouped_linear))
+            experts.multiply_through(module, partial(deferred, module, experts.multiplier_of(module)))

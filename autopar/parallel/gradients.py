@@ -32,7 +32,9 @@ class SharedGradients:
         for gradient in gradients:
             bucket.append(gradient)
             if gradient is gradients[-1] or sum(part.numel() for part in bucket) >= _BUCKET_ELEMENTS:
-                total = self.mesh.tp.summed(torch.cat([part.flatten() for part in bucket]))
+                total = self.mesh.tp.summed(
+                    torch.cat([part.flatten() for part in bucket]).to(self.mesh.device)
+                )
                 for part, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
                     part.copy_(summed.view_as(part))
                 bucket = []

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from autopar.cost.ops import LOSS_CHUNK_LOGITS
+from autopar.modules.head import PendingLogits
 from autopar.parallel.axis import Axis
 from autopar.parallel.batch import IGNORED
 from autopar.parallel.running import Running
@@ -14,9 +16,23 @@ from autopar.parallel.running import Running
 
 def summed_loss(logits: Tensor, targets: Tensor, running: Running) -> Tensor:
     blueprint = running.blueprint
-    axis = running.mesh.tp if blueprint.plan.loss_parallel else Axis(None, 1, 0)
+    is_split = blueprint.plan.loss_parallel or (
+        isinstance(logits, PendingLogits) and bool(blueprint.vocabulary)
+    )
+    axis = running.mesh.tp if is_split else Axis(None, 1, 0)
     first_id = axis.rank * -(-blueprint.vocab_size // axis.size)
-    return _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), axis, first_id)
+    if not isinstance(logits, PendingLogits):
+        return _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), axis, first_id)
+    logits_of = logits.logits_of
+
+    def of_chunk(hidden: Tensor, wanted: Tensor) -> Tensor:
+        return _CrossEntropy.apply(logits_of(hidden), wanted, axis, first_id)
+
+    losses = [
+        checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False)
+        for chunk in logits.by_chunk(targets)
+    ]
+    return torch.stack(losses).sum()
 
 
 class _CrossEntropy(torch.autograd.Function):

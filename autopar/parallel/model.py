@@ -8,13 +8,16 @@ from torch import Tensor, nn
 
 from autopar.config.job import Job
 from autopar.models.build import DTYPES
+from autopar.models.lora import is_adapter
 from autopar.models.spec import spec_of
 from autopar.parallel.balance import Balancer
 from autopar.parallel.batch import IGNORED, MicroBatch, micro_batches
 from autopar.parallel.gradients import SharedGradients, gradient_norm
 from autopar.parallel.pipeline import Accumulation, Pipeline, forward_only
-from autopar.parallel.slots import Slots
 from autopar.parallel.stages import Stage
+from autopar.weights.export import save_pretrained
+from autopar.weights.lora import save_adapters
+from autopar.weights.pretrained import weights_folder
 from autopar.weights.shards import local_of
 
 
@@ -33,13 +36,8 @@ class ParallelModel:
         plan = blueprint.plan
         slots = [slot for stage in stages for slot in stage.slots.distinct()]
         self._shards = [slot.shard(self._mesh) for slot in slots]
-        names = Slots(skeleton)
-        tied = {names[name].name for name in blueprint.embedding} & {
-            names[name].name for name in blueprint.head
-        }
-        self._shared = SharedGradients(
-            slots, tied if plan.pp_size > 1 else set(), plan.schedule.head_rank, self._mesh
-        )
+        tied = stages[0].tied_names if plan.pp_size > 1 else set()
+        self._shared = SharedGradients(slots, tied, plan.schedule.head_rank, self._mesh)
         tokens = job.training.seq_len // plan.cp_size // (plan.tp_size if plan.sequence_parallel else 1)
         shape, dtype = (plan.micro_batch_size, tokens, blueprint.hidden_size), DTYPES[job.training.precision]
         self._boundary = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
@@ -130,9 +128,15 @@ class ParallelModel:
         self._balancer.update_biases(self._job.training.router_bias_rate)
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """Write the whole model, in its original layout, for `from_pretrained`."""
-        from autopar.weights.export import save_pretrained
-        from autopar.weights.pretrained import weights_folder
-
-        adapter = self._spec and self._spec.state_dict_adapter
-        save_pretrained(self._skeleton, self._shards, Path(folder), weights_folder(self._job), adapter)
+        """Write the whole model for `from_pretrained`; with LoRA, the adapter."""
+        job, folder, source = self._job, Path(folder).absolute(), weights_folder(self._job)
+        # An adapter is of no use without the weights that it was trained on.
+        base = folder.with_name(f"{folder.name}-base") if job.training.lora else folder
+        if not (job.training.lora and source):
+            shards = [shard for shard in self._shards if not is_adapter(shard.name)]
+            save_pretrained(
+                self._skeleton, shards, base, source, self._spec and self._spec.state_dict_adapter
+            )
+        if job.training.lora:
+            name = (job.model.weights or job.model.pretrained_model_name_or_path) if source else base
+            save_adapters(self._shards, job.training.lora, folder, str(name), source)

@@ -3,25 +3,26 @@
 Inside, the block's own forward runs on plain tensors that hold this rank's heads or columns.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar.errors import AutoparError, InputError
 from autopar.models import anatomy, handlers
-from autopar.models.blocks import Block, Split, is_within
+from autopar.models.blocks import Block, Split, join
 from autopar.models.localize import divide_attrs, local_part
+from autopar.modules.linear import LowPrecisionLinear
 from autopar.parallel.batch import cp_order
+from autopar.parallel.dtensors import as_dtensor, run_on_dtensors
+from autopar.parallel.placing import Views, place
 from autopar.parallel.running import Running, wrap_forward
 from autopar.parallel.slots import Slot, Slots
 from autopar.plan import sharding
-
-View = Callable[[Tensor], Tensor]
 
 
 class Region:
@@ -29,7 +30,9 @@ class Region:
         self.module, self.block, self.running, self.site = module, block, running, site
         self.plan, self.tp, self.cp = running.blueprint.plan, running.mesh.tp, running.mesh.cp
         self.routes_own_tokens = bool(sharding.routes_own_tokens(self.plan, block))
-        self.is_split = bool(block.splits) and not self.routes_own_tokens
+        self.on_dtensors = block.on_dtensors and self.tp.size > 1
+        # DTensor makes a block's result whole by itself, so from outside it looks unsplit.
+        self.is_split = bool(block.splits) and not self.routes_own_tokens and not self.on_dtensors
         self.is_mixer = block.kind == "mixer"
         self.cp_ways = int(sharding.mixer_cp_ways(self.plan, block)) if self.is_mixer else 1
         self.ways = self.tp.size * self.cp_ways if self.is_split else 1
@@ -39,12 +42,15 @@ class Region:
             if self.ways > 1 and not (self.is_mixer and handlers.is_built_in(block.handler))
             else ""
         )
-        self.views: list[tuple[Slot, View]] = []
+        self.views = Views()
         self._has_left = False
 
-    def apply(self, slots: Slots, path: str) -> None:
+    def apply(self, slots: Slots, path: str, storage: dict[str, str]) -> None:
+        """`storage` is by parameter name within the layer."""
         for name, slot in slots.within(path):
-            self._place(name, slot)
+            self._place(name, slot, storage.get(join(self.block.path, name), ""))
+        if self.on_dtensors:
+            wrap_forward(self.module, partial(run_on_dtensors, self.running.mesh.named["tp"]))
         if self.ways > 1:
             divide_attrs(self.module, self.block, self.ways)
         if self.exit:
@@ -54,24 +60,37 @@ class Region:
         if self.tp.size > 1 or self.is_mixer:
             wrap_forward(self.module, self._run)
 
-    def _place(self, name: str, slot: Slot) -> None:
-        split, slot.is_partial = self.block.splits.get(name) if self.is_split else None, False
+    def _place(self, name: str, slot: Slot, storage: str) -> None:
+        split, slot.is_partial = (
+            self.block.splits.get(name) if self.is_split or self.on_dtensors else None,
+            False,
+        )
         self._call_handler(name, slot, split)
-        if self.tp.size > 1 and split and sharding.is_stored_split(self.plan, split, self.block):
-            slot.cut(split, self.tp.rank, self.tp.size)
-        elif self.tp.size > 1:
-            is_expert = self.routes_own_tokens and is_within(name, self.block.experts_path)
-            slot.is_partial = (self.is_split or self.routes_own_tokens) and not is_expert
-        if split and not slot.is_cut and self.tp.size > 1:
-            rank = self.tp.rank * self.cp_ways + self.cp.rank % self.cp_ways
-            self.views.append((slot, partial(local_part, split=split, rank=rank, ranks=self.ways)))
+        if slot.on_ep:
+            return
+        if split and not storage and not sharding.is_stored_split(self.plan, split, self.block):
+            storage = "replicate"
+        is_apart = self.is_split or self.routes_own_tokens or split is not None
+        place(slot, self.views, self.tp, split, storage, is_apart=is_apart)
+        if self.on_dtensors:
+            self.views.add(slot, partial(as_dtensor, self.running.mesh.named["tp"], split))
         elif split and self.cp_ways > 1:
-            part = partial(
-                local_part, split=split.divided(self.tp.size), rank=self.cp.rank, ranks=self.cp_ways
-            )
-            self.views.append((slot, part))
+            own = split.divided(self.tp.size)
+            self.views.add(slot, partial(local_part, split=own, rank=self.cp.rank, ranks=self.cp_ways))
         elif self.ways > 1 and not split and self._is_row_bias(name):
-            self.views.append((slot, lambda bias: bias / self.ways))
+            self.views.add(slot, lambda bias: bias / self.ways)
+        owner = slot.places[0][0]
+        if (
+            isinstance(owner, LowPrecisionLinear)
+            and split
+            and split.dim == 1 - owner.is_transposed
+            and len(slot.shape) > 1
+        ):
+            owner.across_ranks = self._largest
+
+    def _largest(self, tensor: Tensor) -> Tensor:
+        tensor = self.tp.summed(tensor, dist.ReduceOp.MAX)
+        return self.cp.summed(tensor, dist.ReduceOp.MAX) if self.cp_ways > 1 else tensor
 
     def _call_handler(self, name: str, slot: Slot, split: Split | None) -> None:
         handler = self.block.handler and handlers.implementation_of(self.block.handler)
@@ -90,7 +109,7 @@ class Region:
             slot.put(whole)
         elif isinstance(placed, DTensor):
             placed.requires_grad_(whole.requires_grad)
-            self.views.append((slot, lambda stored: stored.full_tensor()))  # type: ignore[attr-defined]
+            self.views.add(slot, lambda stored: stored.full_tensor())  # type: ignore[attr-defined]
 
     def _is_row_bias(self, name: str) -> bool:
         """It is added to a partial sum, once on every rank."""
@@ -100,7 +119,7 @@ class Region:
     def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = anatomy.map_hidden_input(self._enter, args, kwargs)
         self._has_left = False
-        with self._viewed():
+        with self.views.shown():
             output = self._mix(forward, args, kwargs) if self.is_mixer else forward(*args, **kwargs)
         if not self.exit:
             return anatomy.with_first_tensor(output, self._leave(anatomy.first_tensor(output)))
@@ -109,19 +128,6 @@ class Region:
                 f"{self.block.path} never called {self.exit}, so its ranks' results were not summed"
             )
         return output
-
-    @contextmanager
-    def _viewed(self) -> Iterator[None]:
-        """An instance attribute hides the stored parameter from the block's code, but not from FSDP2."""
-        for slot, view in self.views:
-            module, leaf = slot.places[0]
-            module.__dict__[leaf] = view(slot.tensor)
-        try:
-            yield
-        finally:
-            for slot, _ in self.views:
-                module, leaf = slot.places[0]
-                del module.__dict__[leaf]
 
     def _enter(self, hidden: Tensor) -> Tensor:
         is_sharded = self.plan.sequence_parallel

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar.errors import InputError
 from autopar.models.blocks import Split
+from autopar.models.lora import plain_name
 from autopar.parallel.mesh import Mesh
 from autopar.torch_private import replace_tensor, sharding_order, stored_tensor
 from autopar.weights.shards import Shard, Spans, local_of, narrowed
@@ -63,20 +64,24 @@ class Slot:
 
 
 class Slots(dict[str, Slot]):
-    """By each name that a tensor has in the unmodified model."""
+    """By each name that a tensor has in the graph. `moved` gives the name that checkpoints use instead."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, moved: dict[str, str]) -> None:
         super().__init__()
+        self.place_of: dict[str, tuple[nn.Module, str]] = {}
         by_id: dict[int, Slot] = {}
         named = (
             *model.named_parameters(remove_duplicate=False),
             *model.named_buffers(remove_duplicate=False),
         )
-        for name, tensor in named:
-            owner, _, leaf = name.rpartition(".")
+        for path, tensor in named:
+            name, (owner, _, leaf) = plain_name(path), path.rpartition(".")
             spans: list[Spans] = [((0, size),) for size in tensor.shape]
-            self[name] = by_id.setdefault(id(tensor), Slot(name, [], tuple(tensor.shape), spans))
-            self[name].places.append((model.get_submodule(owner), leaf))
+            self[name] = by_id.setdefault(
+                id(tensor), Slot(moved.get(name, name), [], tuple(tensor.shape), spans)
+            )
+            self.place_of[name] = model.get_submodule(owner), leaf
+            self[name].places.append(self.place_of[name])
 
     def distinct(self) -> list[Slot]:
         return list(dict.fromkeys(self.values()))

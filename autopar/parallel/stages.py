@@ -43,6 +43,8 @@ class Stage(nn.Module):
         super().__init__()
         self.model, self.info, self.slots, self.running = model, info, slots, running
         self.modules_by_path = dict(model.named_modules())
+        ends = running.blueprint.embedding, running.blueprint.head
+        self.tied_names = set.intersection(*({slots[name].name for name in end} for end in ends))
         self._is_adopted = False
         self._passing: Tensor | None = None
 
@@ -115,8 +117,7 @@ class Stage(nn.Module):
 
     def _drop(self, name: str, zero: Tensor) -> None:
         slot = self.slots.pop(name)
-        owner, _, leaf = name.rpartition(".")
-        module = self.model.get_submodule(owner)
+        module, leaf = self.slots.place_of[name]
         slot.places.remove((module, leaf))
         if (module, leaf) not in slot.places:
             delattr(module, leaf)

@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from autopar.models.blocks import Split
+from autopar.models.blocks import Split, join
+from autopar.modules.head import PendingLogits
+from autopar.parallel.placing import Views, place
 from autopar.parallel.running import wrap_forward
 from autopar.parallel.stages import Stage
 
@@ -27,17 +29,19 @@ def split_vocabulary(stage: Stage) -> None:
 
     def project(forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         logits = forward(tp.copy(hidden))
-        if blueprint.plan.loss_parallel:
+        if blueprint.plan.loss_parallel or isinstance(logits, PendingLogits):
             return logits
         padded = functional.pad(logits, (0, split.local_size(tp.size) - count))
         return tp.gather(padded, -1, then="alike")[..., : blueprint.vocab_size].contiguous()
 
     for path, around in ((lookup_path, look_up), (head_path, project)):
-        held = list(stage.slots.within(path))
-        for _, slot in held:
-            if not slot.is_cut:
-                slot.cut(split, tp.rank, tp.size)
+        held, views = list(stage.slots.within(path)), Views()
+        for name, slot in held:
+            place(
+                slot, views, tp, split, blueprint.storage.get("", {}).get(join(path, name), ""), is_apart=True
+            )
         module: Any = stage.model.get_submodule(path)
+        views.show_during(module)
         if held:
             wrap_forward(module, around)
         if getattr(module, "padding_idx", None) is not None:

@@ -105,6 +105,10 @@ def _overridden(workload: Workload) -> Iterator[Rule]:
                     f"tp must not cut a block of {op.name} that shares a scale",
                     _divides(1 if rest else blocks),
                 )
+    for block in (block for block in graph.blocks if block.on_dtensors and block.kv_heads):
+        yield Rule(
+            f"with region_dispatch, tp must divide the {block.kv_heads} KV heads", _divides(block.kv_heads)
+        )
     if workload.offloads:
         can = workload.engine.shards_master_weights
         yield Rule(

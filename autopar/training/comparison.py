@@ -3,17 +3,22 @@
 import gc
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from autopar.config.job import Job
+from autopar.models import lora
+from autopar.modules.entries import entries_in_force, replacement_of
 from autopar.parallel.apply import build_parallel_model, fill
 from autopar.parallel.blueprint import Blueprint, blueprint_of
+from autopar.parallel.modifying import modify
 from autopar.plan.workload import workload_of
 from autopar.training.launch import run_ranks
 from autopar.training.reference import plain_backward, probe_batch, probe_model, without_dropout
 from autopar.weights.gather import gather_whole
+from autopar.weights.lora import initialise_adapters
 
 _TIMEOUT_S = 300
 # Some gradients are zero but for rounding, such as a key bias's; they are judged against this
@@ -52,7 +57,7 @@ def probe_batches(job: Job, blueprint: Blueprint) -> list[dict[str, Tensor]]:
 def _worst_errors(job: Job, batches: list[dict[str, Tensor]], found: list[_Outcome]) -> dict[str, float]:
     errors: dict[str, float] = {}
     for batch, outcome in zip(batches, found, strict=True):
-        for name, error in _errors(_plain(job, batch), outcome).items():
+        for name, error in _errors(_plain(job, batch), outcome, 2 if is_lossy(job) else math.inf).items():
             errors[name] = max(errors.get(name, 0.0), error if math.isfinite(error) else math.inf)
     return errors
 
@@ -65,6 +70,7 @@ def _on_ranks(cases: list[tuple[Job, list[dict[str, Tensor]]]]) -> list[list[_Ou
 def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
     parallel = build_parallel_model(job, blueprint_of(workload_of(job)))
     fill(parallel, probe_model(job))
+    initialise_adapters(parallel._shards, job.training.seed, is_probe=True)
     for stage in parallel._stages:
         without_dropout(stage)
     outcomes = []
@@ -78,18 +84,29 @@ def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
 
 
 def _plain(job: Job, batch: dict[str, Tensor]) -> _Outcome:
-    model = probe_model(job)
+    model, entries = probe_model(job), entries_in_force(job, workload_of(job).conditions)
+    moved = modify(model, job, entries, only_lossy=True)
+    for name, parameter in model.named_parameters():
+        if lora.is_adapter(name):
+            parameter.data = lora.first_values(name, tuple(parameter.shape), job.training.seed, is_probe=True)
     loss = plain_backward(model, batch)
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    gradients = {moved.get(name, name): p.grad for name, p in model.named_parameters() if p.grad is not None}
     return _Outcome(loss, float(torch.nn.utils.get_total_norm(gradients.values())), gradients)
 
 
-def _errors(expected: _Outcome, found: _Outcome) -> dict[str, float]:
-    floor = _NEGLIGIBLE * max(float(gradient.abs().max()) for gradient in expected.gradients.values())
+def is_lossy(job: Job) -> bool:
+    entries = entries_in_force(job, workload_of(job).conditions)
+    return any(replacement.lossy for entry in entries if (replacement := replacement_of(job, entry)))
+
+
+def _errors(expected: _Outcome, found: _Outcome, order: float) -> dict[str, float]:
+    """In the norm of this order: a narrow format rounds single elements differently on the least change."""
+    size = partial(torch.linalg.vector_norm, ord=order)
+    floor = _NEGLIGIBLE * max(float(size(gradient)) for gradient in expected.gradients.values())
     errors = {}
     for name in expected.gradients | found.gradients:
         wanted, got = (outcome.gradients.get(name, torch.zeros(())) for outcome in (expected, found))
-        errors[name] = float((got - wanted).abs().max() / wanted.abs().max().clamp(min=floor))
+        errors[name] = float(size(got - wanted) / size(wanted).clamp(min=floor))
     return errors | {
         "the loss": abs(found.loss - expected.loss) / expected.loss,
         "the gradient norm": abs(found.norm - expected.norm) / expected.norm,
