@@ -129,7 +129,13 @@ class Region:
             )
         return output
 
+    def _by_sequence(self, flat: Tensor) -> Tensor:
+        """Some blocks take or give [token, width], as Llama 4's experts do."""
+        return flat.unflatten(0, (len(self.running.batch.input_ids), -1))
+
     def _enter(self, hidden: Tensor) -> Tensor:
+        if hidden.ndim == 2:
+            return self._enter(self._by_sequence(hidden)).flatten(0, 1)
         is_sharded = self.plan.sequence_parallel
         if self.routes_own_tokens:
             hidden = hidden if is_sharded else self.tp.split(hidden, 1)
@@ -147,6 +153,8 @@ class Region:
         return hidden
 
     def _leave(self, hidden: Tensor) -> Tensor:
+        if hidden.ndim == 2:
+            return self._leave(self._by_sequence(hidden)).flatten(0, 1)
         self._has_left, is_sharded = True, self.plan.sequence_parallel
         self._reseed(1, is_sharded)
         if self.is_mixer and self.cp_ways > 1:

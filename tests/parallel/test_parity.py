@@ -73,3 +73,9 @@ def test_all_five_dimensions_together(family):
 def test_mixed_precision_is_close_to_fp32_and_not_equal():
     errors = compare(cpu_job("llama", tp=2, pp=2, pp_schedule="zbv", training={"precision": "bf16"}))
     assert mismatches(errors, limit=0.08) == {} and mismatches(errors, limit=1e-3)
+
+
+def test_an_unlisted_family_whose_block_gives_flat_tokens():
+    llama4 = {"model_type": "llama4_text", "intermediate_size_mlp": 96, "attention_chunk_size": 8}
+    job = cpu_job("mixtral", config=llama4 | {"num_hidden_layers": 2}, tp=2, sequence_parallel=True)
+    assert mismatches(compare(job)) == {}
