@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from autopar.config.job import Job
     from autopar.config.loading import load_job
     from autopar.cost.estimate import Estimate, estimate
+    from autopar.cost.fitting import Run, calibrate
     from autopar.errors import AutoparError, AutoparWarning, InputError, NoPlanFitsError
+    from autopar.hardware.calibration import Calibration
     from autopar.models.blocks import MixerSharding, Segment, Split
     from autopar.models.handlers import register_handler, register_handler_pattern
     from autopar.models.spec import ModelSpec, get_spec, register_spec
@@ -30,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AutoparError",
     "AutoparWarning",
+    "Calibration",
     "CodegenSpec",
     "Estimate",
     "InputError",
@@ -41,11 +44,13 @@ __all__ = [
     "ParallelModel",
     "RankedPlan",
     "ReplacementTarget",
+    "Run",
     "SearchResult",
     "Segment",
     "Selector",
     "Split",
     "Variant",
+    "calibrate",
     "estimate",
     "get_spec",
     "load_job",
@@ -64,6 +69,8 @@ _HOMES = {
     "config.job": ("Job",),
     "config.loading": ("load_job",),
     "cost.estimate": ("Estimate", "estimate"),
+    "cost.fitting": ("Run", "calibrate"),
+    "hardware.calibration": ("Calibration",),
     "errors": ("AutoparError", "AutoparWarning", "InputError", "NoPlanFitsError"),
     "models.blocks": ("MixerSharding", "Segment", "Split"),
     "models.handlers": ("register_handler", "register_handler_pattern"),

@@ -77,6 +77,7 @@ class ClusterSection(Section):
     inter_node_gb_per_s: GbPerS | None = None
     host_memory_gib: Gib | None = None
     host_link_gb_per_s: GbPerS | None = None
+    calibration: Text | None = None
     memory_margin: Fraction = 0.02
 
     @property
@@ -105,6 +106,11 @@ class TrainingSection(Section):
     steps: Count = 1000
     max_grad_norm: NonNegative | None = 1.0
     checkpoint_every: Whole = 500
+    checkpoints_kept: Count = 3
+    validate_every: Whole = 100
+    validation_steps: Count | None = None
+    tensorboard: Flag = False
+    timeout_s: Annotated[Positive, Field(le=10**6)] = 600.0
     output_dir: Text = "out"
     seed: Whole = 0
     freeze: tuple[Text, ...] = ()
@@ -122,11 +128,41 @@ class OptimizerSection(Section):
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     momentum: Fraction | None = None
+    warmup_steps: Whole = 0
+    schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], AnyCase] = "constant"
+    min_lr: NonNegative = 0.0
+
+    @model_validator(mode="after")
+    def _decays_downwards(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}; lower it")
+        return self
 
 
 class DataSection(Section):
     path: Text | None = None
+    validation_path: Text | None = None
+    dataset: Text | None = None
+    dataset_config: Text | None = None
+    split: Text | None = None
+    validation_split: Text | None = None
+    tokenizer: Text | None = None
     shuffle: Flag = True
+    packing: Flag = False
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation_path or self.validation_split)
+
+    @model_validator(mode="after")
+    def _names_one_source(self) -> Self:
+        for first, second in (("path", "dataset"), ("validation_path", "validation_split")):
+            if getattr(self, first) and getattr(self, second):
+                raise ValueError(f"both {first} and {second} are stated; keep one")
+        for key in ("dataset_config", "split", "validation_split"):
+            if getattr(self, key) and not self.dataset:
+                raise ValueError(f"{key} is a part of a dataset; state dataset, or remove {key}")
+        return self
 
 
 class AcceleratorSection(PlanChoices):

@@ -6,16 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from autopar.config.files import MAX_DEPTH, dump_yaml, parse_yaml, read_yaml, write_atomically
-from autopar.config.job import JOB_FORMAT_VERSION, Job, folder_of
+from autopar.config.job import JOB_FORMAT_VERSION, Job, Origin, file_name_of, folder_of
 from autopar.config.validation import validate
 from autopar.errors import InputError
 
-_PATH_KEYS = ("model.weights", "training.output_dir", "data.path")
+_PATH_KEYS = (
+    "cluster.calibration",
+    "model.weights",
+    "training.output_dir",
+    "data.path",
+    "data.validation_path",
+)
 # These hold a path only where something lies there; otherwise a name.
 _NAME_OR_PATH_KEYS = (
     "model.pretrained_model_name_or_path",
     "model.model_name_or_path",
     "model.module",
+    "data.dataset",
+    "data.tokenizer",
     "search.space",
 )
 
@@ -26,19 +34,22 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any] | Job, overrides
     `overrides` are `key.path=value` texts, as `--set` takes them. Paths are relative to the job's
     file, or to the working directory for a mapping.
     """
+    file_name = None
     if isinstance(source, Job):
+        file_name = file_name_of(source)
         tree, folder, where = source.to_dict(), folder_of(source), "job"
     elif isinstance(source, Mapping):
         tree, folder, where = _plain(source), Path.cwd(), "job"
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
         tree, folder, where = _plain(read_yaml(path, "job")), path.absolute().parent, str(path)
+        file_name = path.name
     else:
         raise InputError(f"a job is a path or a mapping, not {type(source).__name__}")
     if isinstance(tree, dict):
         for override in overrides:
             _set(tree, *_parse_override(override))
-    return _finish(tree, folder, where)
+    return _finish(tree, folder, file_name, where)
 
 
 def with_values(job: Job, values: Mapping[str, Any]) -> Job:
@@ -50,7 +61,7 @@ def with_values(job: Job, values: Mapping[str, Any]) -> Job:
             parent.pop(leaf, None)
         else:
             parent[leaf] = value
-    return _finish(tree, folder_of(job), "job")
+    return _finish(tree, folder_of(job), file_name_of(job), "job")
 
 
 def save_job(job: Job, path: Path) -> None:
@@ -61,7 +72,7 @@ def save_job(job: Job, path: Path) -> None:
     write_atomically(path, dump_yaml(tree))
 
 
-def _finish(tree: Any, folder: Path, where: str) -> Job:
+def _finish(tree: Any, folder: Path, file_name: str | None, where: str) -> Job:
     def absolute(key: str, value: str) -> str:
         path = os.path.normpath(os.path.join(folder, os.path.expanduser(value)))
         return path if key in _PATH_KEYS or os.path.exists(path) else value
@@ -70,7 +81,7 @@ def _finish(tree: Any, folder: Path, where: str) -> Job:
         tree = {key: value for key, value in tree.items() if value is not None or key not in Job.model_fields}
         _map_paths(tree, absolute)
     job = validate(Job, tree, where)
-    job._folder = folder
+    job._folder, job._origin = folder, Origin(file_name)
     return job
 
 

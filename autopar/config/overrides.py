@@ -1,6 +1,7 @@
 """Plan overrides, targets and dtype schemes, as inert data: loading a job imports nothing that it names."""
 
 import re
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
@@ -9,6 +10,8 @@ from autopar.config.values import AnyCase, Count, Flag, Section, Text
 
 TARGET_KEY = "_target_"
 BOUNDARIES = ("in_src", "in_dst", "out_src", "out_dst")
+_AXES = ("dp", "tp", "cp", "ep")
+_PLACEMENT_ALIASES = {"r": "replicate", "replicated": "replicate", "p": "partial"}
 _FORMAT_ALIASES = {
     "fp8": "fp8_e4m3",
     "float8": "fp8_e4m3",
@@ -42,16 +45,21 @@ def _check_paths(tree: Any) -> None:
 
 
 def _placement(text: Any) -> str:
-    spelled = re.sub(r"\s+|\(\)$", "", str(text).lower())
+    spelled = re.sub(r"\s+|dim=|\((sum)?\)$", "", str(text).lower())
+    spelled = _PLACEMENT_ALIASES.get(spelled, re.sub(r"^s\(", "shard(", spelled))
     if not re.fullmatch(r"replicate|partial|shard\(-?\d\)", spelled):
         raise ValueError('expected "shard(N)", "replicate" or "partial"')
     return spelled
 
 
-def _named(tree: Any) -> Any:
-    """The hidden state needs no name."""
-    is_bare = isinstance(tree, dict) and tree and all(isinstance(value, str) for value in tree.values())
-    return {"hidden_states": tree} if is_bare else tree
+def _named(default: str, tree: Any) -> Any:
+    """Placements without a name are the `default`'s."""
+    is_bare = isinstance(tree, str) or (isinstance(tree, dict) and tree and tree.keys() <= set(_AXES))
+    return {default: tree} if is_bare else tree
+
+
+def _on_tp(tree: Any) -> Any:
+    return {"tp": tree} if isinstance(tree, str) else tree
 
 
 def _several(value: Any) -> Any:
@@ -64,8 +72,9 @@ def _format(text: Any) -> Any:
 
 
 Target = Annotated[dict[str, JsonValue], BeforeValidator(_target)]
-_ByAxis = dict[Literal["dp", "tp", "cp", "ep"], Annotated[str, BeforeValidator(_placement)]]
-_Boundary = Annotated[dict[str, _ByAxis], BeforeValidator(_named)]
+_Placement = Annotated[str, BeforeValidator(_placement)]
+_ByAxis = Annotated[dict[Literal["dp", "tp", "cp", "ep"], _Placement], BeforeValidator(_on_tp)]
+_Boundary = Annotated[dict[str, _ByAxis], BeforeValidator(partial(_named, "hidden_states"))]
 _Globs = Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_several)]
 _Format = Annotated[
     Literal["fp8_e4m3", "fp8_e5m2", "fp4_e2m1", "int8", "int4", "bf16"], BeforeValidator(_format)
@@ -77,7 +86,7 @@ class PlanOverride(Section):
     when: Annotated[Literal["cp", "ep", "sequence_parallel", "low_precision"], AnyCase] | None = None
     module_type: Text | None = None
     exact_type: Flag = False
-    params: dict[str, _ByAxis] | None = None
+    params: Annotated[dict[str, _ByAxis], BeforeValidator(partial(_named, "*"))] | None = None
     in_src: _Boundary | None = None
     in_dst: _Boundary | None = None
     out_src: _Boundary | None = None

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from autopar.cost.parts import Member
 from autopar.cost.points import Points
+from autopar.cost.products import is_fp8
 from autopar.cost.work import Table, Work, is_fused, redone_selectively
-from autopar.graph.records import LOGITS
-from autopar.hardware.catalog import Hardware
+from autopar.graph.records import LOGITS, Saved
+from autopar.hardware.figures import Hardware
 from autopar.plan.workload import Workload
 
 # A fused backward reads the output's gradient and the inputs, and writes the inputs' gradients.
@@ -59,6 +61,29 @@ class SavedTensors(Table):
         )
         self.is_fused = self.row(lambda member, saved: is_fused(workload, member, saved.fusion), bool)
         self.is_score = self.row(lambda _, saved: saved.bytes[3] > 0)
+        self.share = self.row(self._share)
+
+    def _share(self, member: Member, saved: Saved) -> float:
+        """What an engine's own model code keeps of a tensor that Transformers' keeps."""
+        engine, training = self.workload.engine, self.workload.job.training
+        if not engine.has_own_models:
+            return 1.0
+        if saved.routed and saved.fusion == "routing":
+            return 0.0
+        products = [
+            op
+            for op in member.kind.ops
+            if op.product and op.block == saved.block and op.routed == saved.routed
+        ]
+        if engine.keeps_fp8_inputs and any(
+            op.name == saved.name and is_fp8(self.workload, op) for op in products
+        ):
+            return 0.5
+        # Without a fused gate, the activation's own result is kept beside its two inputs.
+        shapes = [op.product for op in products if op.product]
+        is_gated = sum(-2 * p.inner if p.splits_inner else p.outer for p in shapes) == 0
+        is_gate_apart = is_gated and "bias" not in engine.fused and not training.compile
+        return 1.5 if saved.fusion == "activation" and is_gate_apart else 1.0
 
     def price(self, points: Points, hardware: Hardware) -> Work:
         tokens, width = self.ways(points)
@@ -66,5 +91,6 @@ class SavedTensors(Table):
             np.where(self.is_fused, self.at("fused_bytes", points, tokens), self.at("bytes", points, tokens))
             / width
         )
+        kept = kept * self.share
         survives = (1 - redone_selectively(self.workload)) * (1 - self.is_score)
         return self.summed(points, Work(kept_bytes=kept, selective_bytes=kept * survives))

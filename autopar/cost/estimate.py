@@ -12,9 +12,11 @@ from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points
 from autopar.cost.ranks import Pipeline, heaviest_mode, layers_by_rank, step_s, with_ends
 from autopar.cost.units import unit_costs
-from autopar.errors import AutoparWarning
+from autopar.errors import AutoparWarning, InputError
 from autopar.graph.records import evaluate
-from autopar.hardware.catalog import GIB, Hardware
+from autopar.hardware.calibration import Calibration
+from autopar.hardware.catalog import hardware_of
+from autopar.hardware.figures import GIB, Hardware
 from autopar.plan.plan import Plan, plan_of
 from autopar.plan.residency import defers_weight_gradients
 from autopar.plan.workload import Workload, workload_of
@@ -49,11 +51,14 @@ class Estimate:
         return asdict(self) | {"stages": [asdict(stage) for stage in self.stages]}
 
 
-def estimate(job: Job) -> Estimate:
+def estimate(job: Job, calibration: Calibration | None = None) -> Estimate:
     """Price the job's plan, taking the plain default for each key that it leaves free."""
     workload = workload_of(job)
     warn_of_assumptions(job)
-    return price(workload, workload.hardware, plan_of(workload))
+    if calibration is not None and not isinstance(calibration, Calibration):
+        raise InputError("calibration must come from autopar.calibrate or autopar.Calibration.load")
+    hardware = hardware_of(job.cluster, calibration) if calibration else workload.hardware
+    return price(workload, hardware, plan_of(workload))
 
 
 def warn_of_assumptions(job: Job) -> None:

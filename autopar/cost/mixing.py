@@ -5,7 +5,7 @@ import numpy as np
 from autopar.cost.points import Points
 from autopar.cost.work import Table, Work, redone_selectively
 from autopar.graph.records import Core
-from autopar.hardware.catalog import Hardware
+from autopar.hardware.figures import Hardware
 from autopar.plan.workload import Workload
 
 # A fused kernel's backward redoes the scores, so it has five products to forward's two.
@@ -48,6 +48,10 @@ class _Cores(Table):
         self.key_width = self.row(lambda _, op: op.core.key_width)
         self.value_width = self.row(lambda _, op: op.core.value_width)
         self.flops = self.row(lambda member, op: flops_per_token(op.kind, op.core, member.seq_len))
+
+    def efficiency(self, hardware: Hardware) -> float:
+        is_tuned = self.workload.engine.has_tuned_attention
+        return hardware.efficiency.tuned_attention if is_tuned else hardware.efficiency.attention
 
 
 class Attentions(_Cores):
@@ -96,9 +100,7 @@ class Attentions(_Cores):
         # The softmax costs the same for each score however narrow the heads are.
         widths = self.key_width + self.value_width + hardware.efficiency.softmax_width
         tile = KEY_TILE if hardware.processors else 0
-        forward_s = (
-            2 * queries * (keys + tile) * widths / (self._rate(hardware) * hardware.efficiency.attention)
-        )
+        forward_s = 2 * queries * (keys + tile) * widths / (self._rate(hardware) * self.efficiency(hardware))
         holds_scores = self.is_blockwise & (self.alters | self.drops | (self.key_width != self.value_width))
         forward_s = (
             forward_s + holds_scores * queries * keys * (10 * size + 12) / hardware.achieved_bytes_per_s
@@ -135,7 +137,7 @@ class Scans(_Cores):
         share = points.micro_batch_size * chunks * self.chunk / tokens / width
         states = self.key_width * self.value_width / self.chunk
         if self.workload.engine.has_kernel_for_every_mixer:
-            rate, kernels, redone = hardware.flops_per_s * hardware.efficiency.attention, np.full(1, 6), 0
+            rate, kernels, redone = hardware.flops_per_s * self.efficiency(hardware), np.full(1, 6), 0
             scratch = share * self.heads * 4 * states
         else:
             # The fallbacks work in fp32 on whole chunks, and autopar redoes them in backward.

@@ -6,7 +6,7 @@ import numpy as np
 
 from autopar.cost.parts import parts_of
 from autopar.cost.states import States
-from autopar.hardware.catalog import Hardware
+from autopar.hardware.figures import Hardware
 from autopar.plan.workload import Workload
 
 # Of one rank's share of a host's memory channels: 16 of DDR4-3200 among 8 ranks, at half their peak.

@@ -13,13 +13,12 @@ from autopar.cost.products import Products
 from autopar.cost.states import FP32
 from autopar.cost.work import Work
 from autopar.graph.records import LOGITS
-from autopar.hardware.catalog import Hardware
+from autopar.hardware.figures import Hardware
 from autopar.plan.sharding import work_ways
 from autopar.plan.workload import Workload
 
 SHAPES_THE_WORK = ("micro_batch_size", "tp_size", "cp_size", "ep_size", "sequence_parallel", "loss_parallel")
 LOSS_CHUNK_LOGITS = 1 << 24  # autopar's own loss upcasts this many at a time
-COMPILED_LOSS_PASSES = 4
 _GROUPS = ("matmul", "attention", "elementwise", "loss")
 
 
@@ -46,7 +45,8 @@ class OpCosts:
         )
         loss, is_head = _loss(self.workload, self.hardware, points), np.arange(parts.count) == parts.head
         loss_time = Work(forward_s=loss.forward_s * is_head, input_grad_s=loss.input_grad_s * is_head)
-        loss_bytes = Work(kept_bytes=loss.kept_bytes * is_head, scratch_bytes=loss.scratch_bytes * is_head)
+        share = is_head * self.hardware.footprint.logits
+        loss_bytes = Work(kept_bytes=loss.kept_bytes * share, scratch_bytes=loss.scratch_bytes * share)
         figures = np.empty((len(points), len(_GROUPS), len(fields(Work)), parts.count))
         for group, work in enumerate(
             (products, attentions + scans, elementwise + saved + loss_time, loss_bytes)
@@ -72,9 +72,7 @@ def _loss(workload: Workload, hardware: Hardware, points: Points) -> Work:
     tokens, width = work_ways(points, None, LOGITS)
     logits = points.micro_batch_size * workload.seq_len / tokens * graph.vocab_size / width
     heads = 1 + graph.mtp_layers * engine.builds_mtp
-    is_compiled = workload.job.training.compile and engine.loss_scratch_bytes > 0
-    passes = COMPILED_LOSS_PASSES if is_compiled else engine.loss_passes
-    kept, scratch = (0, 0) if is_compiled else (engine.loss_kept_bytes, engine.loss_scratch_bytes)
+    passes, kept, scratch = engine.loss_passes, engine.loss_kept_bytes, engine.loss_scratch_bytes
     if chunks := graph.loss_chunks:
         return _chunked_loss(workload, hardware, points, chunks)
     each_way_s = heads * logits * graph.element_bytes * passes / 2 / hardware.achieved_bytes_per_s

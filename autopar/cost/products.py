@@ -6,8 +6,8 @@ from autopar.cost.parts import Member
 from autopar.cost.points import Points
 from autopar.cost.work import Table, Work, block_of, redone_selectively
 from autopar.graph.records import Op
-from autopar.hardware.catalog import Hardware
 from autopar.hardware.collectives import Array
+from autopar.hardware.figures import Hardware
 from autopar.plan.workload import Workload
 
 TILE = 128  # rows and columns of the output that one processor computes at a time
@@ -41,7 +41,7 @@ class Products(Table):
         self.outer = self.row(lambda _, op: op.product.outer)
         self.splits_inner = self.row(lambda _, op: op.product.splits_inner, bool)
         self.is_fp32 = self.row(lambda _, op: op.product.is_fp32, bool)
-        self.is_fp8 = self.row(self._is_fp8, bool)
+        self.is_fp8 = self.row(lambda _, op: is_fp8(workload, op), bool)
         self.is_cast = self.is_fp8 | self.row(lambda _, op: bool(op.product.number_format), bool)
         self.is_looped = self.row(lambda _, op: op.product.is_looped, bool)
         chunks = workload.graph.loss_chunks
@@ -52,13 +52,6 @@ class Products(Table):
         self.is_kept = self.row(_is_kept_selectively) * redone_selectively(workload)
         stops_early = workload.engine.recompute_stops_early
         self.is_redone = 1 - self.row(_ends_its_layer) * stops_early
-
-    def _is_fp8(self, member: Member, op: Op) -> bool:
-        assert op.product
-        workload = self.workload
-        if op.kind == "experts":
-            return workload.job.training.precision == "fp8" and workload.engine.fp8_experts
-        return op.product.number_format == "fp8" and not workload.hardware.is_cpu
 
     def price(self, points: Points, hardware: Hardware) -> Work:
         efficiency = hardware.efficiency
@@ -87,7 +80,10 @@ class Products(Table):
         summing_s = 3 * self.chunks * inner * outer * size / hardware.achieved_bytes_per_s
         output_bytes = self.at("output_bytes", points, tokens) / np.where(self.splits_inner, 1, width)
         on_dtensors = np.array([bool(block and block.on_dtensors) for block in self.blocks], bool)
-        kernels = calls * (1 + 2 * self.is_cast) + on_dtensors * DTENSOR_LAUNCHES
+        launches = np.maximum(
+            calls, groups * self.workload.engine.loops_over_experts / self.workload.engine.launches_per_kernel
+        )
+        kernels = launches * (1 + 2 * self.is_cast) + on_dtensors * DTENSOR_LAUNCHES
         return self.summed(
             points,
             Work(
@@ -104,8 +100,15 @@ class Products(Table):
         )
 
     def _cast_passes(self) -> float:
-        is_fused = self.workload.job.training.compile or "norm" in self.workload.engine.fused
+        is_fused = self.workload.job.training.compile or self.workload.engine.keeps_fp8_inputs
         return 2.0 if is_fused else 8.0
+
+
+def is_fp8(workload: Workload, op: Op) -> bool:
+    assert op.product
+    if op.kind == "experts":
+        return workload.job.training.precision == "fp8" and workload.engine.fp8_experts
+    return op.product.number_format == "fp8" and not workload.hardware.is_cpu
 
 
 def _trains(member: Member, op: Op) -> bool:

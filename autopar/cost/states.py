@@ -9,8 +9,8 @@ from autopar.config.job import OptimizerSection
 from autopar.cost.parts import Member, parts_of
 from autopar.cost.points import Points
 from autopar.graph.records import Parameter
-from autopar.hardware.catalog import Hardware
 from autopar.hardware.collectives import Array, Group
+from autopar.hardware.figures import Hardware
 from autopar.plan import sharding
 from autopar.plan.workload import Workload
 

@@ -9,14 +9,12 @@ from autopar.cost.parts import Member, parts_of
 from autopar.cost.points import Points
 from autopar.cost.work import Work, imbalance
 from autopar.graph.records import Core
-from autopar.hardware.catalog import Hardware
 from autopar.hardware.collectives import Array, Group
+from autopar.hardware.figures import Hardware
 from autopar.models.blocks import Block
 from autopar.plan.sharding import routes_own_tokens
 from autopar.plan.workload import Workload
 
-# Chunked products hide all but the first chunk's transfer, and run a little slower themselves.
-ASYNC_TP_OVERLAP = 0.7
 LOSS_REDUCTIONS = 2  # of the largest logit, then of the sum and the target's
 
 
@@ -44,15 +42,32 @@ def traffic(
     hideable = (
         np.where(points.sequence_parallel, 2 / 3 if engine.regathers_inputs else 1 / 2, 1) * tp.backward_s
     )
-    tp.backward_s -= engine.tp_backward_overlap * np.minimum(hideable, products.weight_grad_s / 2)
+    tp.backward_s -= hidden_share(hardware, engine.tp_backward_overlap) * np.minimum(
+        hideable, products.weight_grad_s / 2
+    )
     if workload.job.accelerator.async_tp:
-        share = ASYNC_TP_OVERLAP * points.sequence_parallel
+        share = hidden_share(hardware, engine.async_tp_overlap) * points.sequence_parallel
         tp.forward_s -= share * np.minimum(tp.forward_s, products.forward_s)
         tp.backward_s -= share * np.minimum(tp.backward_s, products.input_grad_s)
-    share = engine.cp_overlap * (points.cp_method == "gather_kv")
+    share = hidden_share(hardware, engine.cp_overlap) * (points.cp_method == "gather_kv")
     cp.forward_s -= share * np.minimum(cp.forward_s, attention.forward_s)
     cp.backward_s -= share * np.minimum(cp.backward_s, attention.input_grad_s)
+    ep, share = axes["ep"], hidden_share(hardware, engine.ep_overlap)
+    ep.forward_s -= share * np.minimum(ep.forward_s, products.forward_s)
+    ep.backward_s -= share * np.minimum(ep.backward_s, products.input_grad_s + products.weight_grad_s)
     return axes
+
+
+def contention_s(workload: Workload, hardware: Hardware, points: Points) -> np.ndarray:
+    """A block's ring is passed round twice in forward and twice in backward."""
+    parts = parts_of(workload)
+    rings = [4 * member.count * len(member.kind.blocks) * bool(member.seq_len) for member in parts.members]
+    by_part = np.bincount([member.part for member in parts.members], rings)
+    return by_part * (points.tp_size - 1) * (points.pp_size > 1) * hardware.efficiency.contended_hop_s
+
+
+def hidden_share(hardware: Hardware, overlap: float) -> float:
+    return max(1 - (1 - overlap) * hardware.efficiency.exposure, 0.0) if overlap else 0.0
 
 
 _Flow = tuple[str, Array, Array, Array]  # an axis, then the fields of Traffic
@@ -61,6 +76,7 @@ _Flow = tuple[str, Array, Array, Array]  # an axis, then the fields of Traffic
 class _Links:
     def __init__(self, workload: Workload, hardware: Hardware, points: Points) -> None:
         self.workload, self.points = workload, points
+        self.dispatch_s = hardware.efficiency.dispatch_s * workload.engine.launches_per_kernel
         self.tp = Group.of(hardware, points.tp_size, 1)
         self.cp = Group.of(hardware, points.cp_size, points.tp_size)
         self.ep = Group.of(hardware, points.ep_size, 1)
@@ -113,7 +129,8 @@ class _Links:
             hidden * top_k * imbalance(self.workload, self.points), remote_share
         )
         counts_s = self.ep.all_to_all_s(8 * block.experts)
-        return "ep", 2 * each_way_s + counts_s, 2 * each_way_s, 0
+        waits_s = self.dispatch_s * (self.ep.size > 1)
+        return "ep", 2 * each_way_s + counts_s + waits_s, 2 * each_way_s + waits_s, 0
 
     def _attention(self, block: Block, core: Core, tokens: Array) -> _Flow:
         points, cp = self.points, self.points.cp_size

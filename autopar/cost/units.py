@@ -10,11 +10,11 @@ from autopar.cost.ops import SHAPES_THE_WORK, OpCosts
 from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points
 from autopar.cost.states import FP32, States, states
-from autopar.cost.traffic import Traffic, traffic
+from autopar.cost.traffic import Traffic, contention_s, hidden_share, traffic
 from autopar.cost.work import Work, redone_selectively
 from autopar.graph.records import STREAM
-from autopar.hardware.catalog import Hardware
 from autopar.hardware.collectives import Array, Group
+from autopar.hardware.figures import GIB, Hardware
 from autopar.plan.residency import keeps_weights_gathered, uses_fsdp
 from autopar.plan.sharding import work_ways
 from autopar.plan.workload import Workload
@@ -68,11 +68,14 @@ def unit_costs(
     links, total = traffic(workload, hardware, distinct, work), sum(work.values(), Work())
     items_s, forward_s, backward_s = _times(workload, hardware, work, total, links)
     micro_items_s = {name: item[place] for name, item in items_s.items()}
-    boundary, activations = (figure[place] for figure in _activations(workload, distinct, total, links, loss))
+    micro_items_s["tp"] = micro_items_s["tp"] + contention_s(workload, hardware, points)[..., None]
+    boundary, activations = (
+        figure[place] for figure in _activations(workload, hardware, distinct, total, links, loss)
+    )
 
     own, host_bytes = offloaded(workload, hardware, states(workload, hardware, points))
     dp_micro_s, dp_step_s = _dp_exposed(
-        workload, points, own, forward_s[place], backward_s[place], micro_items_s["recompute"]
+        workload, hardware, points, own, forward_s[place], backward_s[place], micro_items_s["recompute"]
     )
     micro_batches = workload.global_batch_size // (points.dp_size * points.micro_batch_size)
     stays, is_gathered = keeps_weights_gathered(points), _is_gathered(workload, points)
@@ -86,29 +89,30 @@ def unit_costs(
     is_reduced_last = engine.shards_master_weights & ((micro_batches == 1) | (points.pp_size > 1))
     pipeline = Group.of(hardware, points.pp_size, points.dp_size * points.cp_size * points.tp_size)
     tied = any(parameter.tied_to and parameter.trainable for parameter in workload.graph.head.parameters)
-    tied_s = tied * 2 * pipeline.send_s(own.gradient_bytes[:, parts.head, None])
+    tied_s = tied * pipeline.send_s(own.gradient_bytes[:, parts.head, None])
     everyone = Group.of(hardware, np.full(1, hardware.devices), 1)
+    footprint = hardware.footprint
     return UnitCosts(
         micro_items_s=micro_items_s | {"dp": dp_micro_s},
         step_items_s={"dp": dp_step_s, "optimizer": own.update_s},
         weight_grad_s=total.weight_grad_s[place],
         held_items_bytes={
-            "parameters": own.parameter_bytes,
-            "gradients": own.gradient_bytes + accumulates,
-            "optimizer_states": own.optimizer_bytes,
+            "parameters": footprint.states * own.parameter_bytes,
+            "gradients": footprint.states * (own.gradient_bytes + accumulates),
+            "optimizer_states": footprint.states * own.optimizer_bytes,
             "gathered_weights": own.whole_weight_bytes * (is_gathered & stays),
         },
-        first_gradient_bytes=own.gradient_bytes * is_reduced_last,
+        first_gradient_bytes=footprint.states * own.gradient_bytes * is_reduced_last,
         activation_bytes=activations,
         logit_bytes=loss.kept_bytes[place, parts.head],
         # The next part's weights are fetched while this one's are in use.
-        gathered_bytes=2 * own.whole_weight_bytes * (is_gathered & ~stays),
+        gathered_bytes=2 * own.whole_weight_bytes * (is_gathered & ~stays) + footprint.fixed_gib * GIB,
         backward_bytes=backward_bytes * (np.arange(parts.count) != parts.embedding)[:, None],
         final_bytes=transit,
         micro_batches=micro_batches[:, 0],
         boundary_bytes=boundary[:, 0],
         send_s=pipeline.send_s(boundary)[:, 0],
-        fixed_s=(tied_s + 2 * everyone.all_reduce_s(FP32))[:, 0],
+        fixed_s=(tied_s + 2 * everyone.all_reduce_s(FP32) + hardware.efficiency.step_s)[:, 0],
         host_bytes=host_bytes,
     )
 
@@ -117,7 +121,7 @@ def _times(
     workload: Workload, hardware: Hardware, work: dict[str, Work], total: Work, links: dict[str, Traffic]
 ) -> tuple[Items, np.ndarray, np.ndarray]:
     """One micro-batch's items but for dp, and how long its forward and its backward take."""
-    launch_s = hardware.efficiency.launch_s
+    launch_s = hardware.efficiency.launch_s * workload.engine.launches_per_kernel
     forward_s = total.forward_s + sum(link.forward_s for link in links.values())
     backward_s = total.input_grad_s + total.weight_grad_s + sum(link.backward_s for link in links.values())
     # The host issues kernels ahead of the device, so it shows only where it is the slower.
@@ -135,15 +139,15 @@ def _times(
 
 
 def _activations(
-    workload: Workload, points: Points, total: Work, links: dict[str, Traffic], loss: Work
+    workload: Workload, hardware: Hardware, points: Points, total: Work, links: dict[str, Traffic], loss: Work
 ) -> tuple[np.ndarray, np.ndarray]:
     """One micro-batch's bytes between two layers, and those that each unit keeps for backward."""
     tokens = points.micro_batch_size * workload.seq_len / work_ways(points, None, STREAM)[0]
     boundary = tokens * workload.graph.hidden_size * workload.graph.element_bytes
-    kept = total.kept_bytes + sum(link.kept_bytes for link in links.values()) + loss.kept_bytes
-    keeps = redone_selectively(workload)
-    selective = total.selective_bytes + keeps * boundary + (1 - keeps) * links["cp"].kept_bytes
-    full = np.minimum(boundary, kept)
+    share, keeps = hardware.footprint.activations, redone_selectively(workload)
+    kept = share * (total.kept_bytes + sum(link.kept_bytes for link in links.values())) + loss.kept_bytes
+    selective = share * (total.selective_bytes + keeps * boundary + (1 - keeps) * links["cp"].kept_bytes)
+    full = np.minimum(share * boundary, kept)
     return boundary, _by_mode(workload, kept, np.clip(selective, full, kept), full)
 
 
@@ -162,7 +166,13 @@ def _is_gathered(workload: Workload, points: Points) -> np.ndarray:
 
 
 def _dp_exposed(
-    workload: Workload, points: Points, own: States, forward_s: Array, backward_s: Array, recompute_s: Array
+    workload: Workload,
+    hardware: Hardware,
+    points: Points,
+    own: States,
+    forward_s: Array,
+    backward_s: Array,
+    recompute_s: Array,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The dp traffic that no work hides: for each micro-batch, and once a step."""
     engine, is_piped = workload.engine, points.pp_size > 1
@@ -172,7 +182,7 @@ def _dp_exposed(
 
     def exposed(traffic_s: Array, beside_s: Array) -> Array:
         # What overlaps still takes processors and bandwidth from the work beside it.
-        return traffic_s - engine.dp_overlap * np.minimum(traffic_s, beside_s)
+        return traffic_s - hidden_share(hardware, engine.dp_overlap) * np.minimum(traffic_s, beside_s)
 
     during_backward_s = regathers * own.gather_s + scatters_each * own.scatter_s
     micro_s = exposed(gathers_each * own.gather_s, forward_s)[..., None] + exposed(

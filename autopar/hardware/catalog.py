@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,70 +9,14 @@ from typing import Any
 from autopar.config.files import read_packaged_yaml
 from autopar.config.job import ClusterSection
 from autopar.errors import InputError, suggest
+from autopar.hardware.calibration import Calibration, calibrated
+from autopar.hardware.figures import GIB, Efficiency, Hardware
 
-GIB = 2**30
 _NEEDED_OF_OWN_DEVICE = ("tflops", "memory_gib", "memory_gb_per_s", "intra_node_gb_per_s")
 # What a device outside the catalog borrows, unless the job states it.
 _OWN_DEVICE_TEMPLATE = "a100-sxm-80gb"
 # A DGX A100's, which later hosts exceed: 1 TiB for 8 devices, each on PCIe 4.0 x16.
 _HOST_GIB_PER_DEVICE, _HOST_LINK_GB_PER_S = 128, 32
-
-
-@dataclass(frozen=True)
-class Efficiency:
-    """How near kernels come to the nominal figures. The first six are shares of a nominal rate."""
-
-    matmul: float
-    fp8_matmul: float
-    attention: float
-    memory: float
-    intra_node: float
-    inter_node: float
-    matmul_ramp: float  # inner dimension at which filling and draining a tile takes half the time
-    softmax_width: float  # head width whose products take as long as a score's softmax
-    kernel_s: float  # the least that one kernel takes on the device
-    launch_s: float  # host time to issue one kernel
-    intra_node_latency_s: float  # one hop of a ring
-    inter_node_latency_s: float
-    collective_s: float  # starting one collective
-    fabric_decay: float  # bandwidth between nodes falls as (nodes spanned / 2) ** -fabric_decay
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device: str
-    nodes: int
-    devices_per_node: int
-    flops_per_s: float
-    fp8_flops_per_s: float | None
-    fp32_flops_per_s: float
-    memory_bytes: float
-    reserved_bytes: float
-    memory_margin: float
-    memory_bytes_per_s: float
-    intra_node_bytes_per_s: float
-    inter_node_bytes_per_s: float
-    host_memory_bytes: float  # of a node
-    host_link_bytes_per_s: float
-    processors: int
-    efficiency: Efficiency
-
-    @property
-    def is_cpu(self) -> bool:
-        return self.device == "cpu"
-
-    @property
-    def devices(self) -> int:
-        return self.nodes * self.devices_per_node
-
-    @property
-    def achieved_bytes_per_s(self) -> float:
-        return self.memory_bytes_per_s * self.efficiency.memory
-
-    @property
-    def usable_bytes(self) -> float:
-        """The most that the allocator may reserve in a plan that fits."""
-        return self.memory_bytes * (1 - self.memory_margin) - self.reserved_bytes
 
 
 @cache
@@ -87,7 +30,27 @@ def catalog_name(device: str) -> str | None:
     return next(matches, None)
 
 
-def hardware_of(cluster: ClusterSection) -> Hardware:
+def kernels_of(device: str) -> str:
+    """Its entry of efficiency.yaml."""
+    return str(_table("devices")[catalog_name(device) or _OWN_DEVICE_TEMPLATE]["kernels"])
+
+
+def hardware_of(cluster: ClusterSection, calibration: Calibration | None = None) -> Hardware:
+    """`calibration` takes the place of the one that the cluster names."""
+    hardware = _uncalibrated(cluster)
+    if calibration is None and cluster.calibration:
+        calibration = Calibration.load(cluster.calibration)
+    if calibration is None:
+        return hardware
+    if calibration.device != hardware.device:
+        raise InputError(
+            f"the calibration is of {calibration.device}, but cluster.device is {hardware.device}; "
+            "calibrate on this device, or leave the calibration out"
+        )
+    return calibrated(hardware, calibration)
+
+
+def _uncalibrated(cluster: ClusterSection) -> Hardware:
     name = catalog_name(cluster.device)
     stated = cluster.model_dump(exclude_none=True)
     figures = (_table("devices")[name] if name else _own_device(cluster, stated)) | stated

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autopar.hardware.catalog import Hardware
+from autopar.hardware.figures import Hardware
 
 Array = Any  # a NumPy array, or a number that broadcasts as one
 
@@ -21,6 +21,7 @@ class Group:
     ring_latency_s: Array
     tree_latency_s: Array
     start_s: Array
+    send_start_s: Array
 
     @classmethod
     def of(cls, hardware: Hardware, size: Array, stride: Array) -> "Group":
@@ -41,6 +42,7 @@ class Group:
             ring_latency_s=(size - nodes) * intra_s + (nodes - 1) * inter_s,
             tree_latency_s=(per_node - 1) * intra_s + np.log2(nodes) * inter_s,
             start_s=np.where(size > 1, efficiency.collective_s, 0.0),
+            send_start_s=np.where(size > 1, efficiency.send_s, 0.0),
         )
 
     def _ring_transfer_s(self, size_bytes: Array) -> Array:
@@ -66,4 +68,4 @@ class Group:
     def send_s(self, size_bytes: Array) -> Array:
         """To a neighbour in the group, over the slowest link between any two."""
         rate = np.where(self.per_node == self.size, self.intra_bytes_per_s, self.inter_bytes_per_s)
-        return self.start_s + (self.size > 1) * size_bytes / rate
+        return self.send_start_s + (self.size > 1) * size_bytes / rate

@@ -17,6 +17,11 @@ class Engine:
     has_async_tp: bool
     builds_mtp: bool
     fused: tuple[str, ...]  # fusion groups that are one kernel even without compilation
+    has_own_models: bool  # which weight each expert's input, and so keep none of its output
+    has_tuned_attention: bool
+    launches_per_kernel: float  # its host time for each kernel, against plain PyTorch's
+    loops_over_experts: bool  # a launch for each local expert's product
+    keeps_fp8_inputs: bool  # a float8 product keeps its input as it multiplied it
     has_kernel_for_every_mixer: bool  # for windows, soft-capping, sinks and scans
     selective: str  # attention_core is redone, or alternate_products and attention are kept
     recompute_stops_early: bool  # at the last tensor that backward needs
@@ -34,7 +39,9 @@ class Engine:
     merges_expert_copies: bool  # a token crosses to a node once, for all of its experts there
     # The share of the work beside it that each kind of traffic can hide behind.
     tp_backward_overlap: float
+    async_tp_overlap: float
     cp_overlap: float
+    ep_overlap: float
     pp_overlap: float
     dp_overlap: float
     allocator_slack: float  # reserved but unused, as a share of the tensors

@@ -7,6 +7,11 @@ torch: &fsdp2
   has_async_tp: false
   builds_mtp: false
   fused: []
+  has_own_models: false
+  has_tuned_attention: false
+  launches_per_kernel: 1.0
+  loops_over_experts: false
+  keeps_fp8_inputs: false
   has_kernel_for_every_mixer: false
   selective: alternate_products
   recompute_stops_early: true
@@ -23,7 +28,9 @@ torch: &fsdp2
   fp8_experts: false
   merges_expert_copies: false
   tp_backward_overlap: 0.0
+  async_tp_overlap: 0.7
   cp_overlap: 0.0
+  ep_overlap: 0.0
   pp_overlap: 0.5
   dp_overlap: 0.9
   allocator_slack: 0.06
@@ -32,7 +39,9 @@ torchtitan:
   cp_methods: [gather_kv]
   replicates_kv_heads: false
   has_async_tp: true
-  fused: [norm, routing]
+  fused: [norm, activation, routing]
+  has_own_models: true
+  merges_expert_copies: true
   has_kernel_for_every_mixer: true
   loss_kept_bytes: 4
   loss_scratch_bytes: 6
@@ -49,6 +58,11 @@ megatron:
   has_async_tp: true
   builds_mtp: true
   fused: [norm, activation, rotary, dropout, residual, bias, softmax, routing, loss]
+  has_own_models: true
+  has_tuned_attention: true
+  launches_per_kernel: 2.0
+  loops_over_experts: true
+  keeps_fp8_inputs: true
   has_kernel_for_every_mixer: true
   selective: attention_core
   recompute_stops_early: false
@@ -65,7 +79,9 @@ megatron:
   fp8_experts: true
   merges_expert_copies: true
   tp_backward_overlap: 0.8
+  async_tp_overlap: 0.7
   cp_overlap: 0.8
+  ep_overlap: 0.3
   pp_overlap: 0.5
   dp_overlap: 0.9
   allocator_slack: 0.04

@@ -11,7 +11,7 @@ from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.estimate import model_flops
 from autopar.cost.ops import OpCosts
-from autopar.hardware.catalog import Hardware
+from autopar.hardware.figures import Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.workload import Workload, workload_of
 from autopar.search.grid import DEGREE_KEYS, LAYOUT_KEYS, Grid, NoLegalPlanError
@@ -85,7 +85,9 @@ class Branch:
 def _best_rate(workload: Workload) -> float:
     hardware: Hardware = workload.hardware
     efficiency = hardware.efficiency
-    rate = max(hardware.flops_per_s, hardware.fp32_flops_per_s) * max(efficiency.matmul, efficiency.attention)
+    rate = max(hardware.flops_per_s, hardware.fp32_flops_per_s) * max(
+        efficiency.matmul, efficiency.attention, efficiency.tuned_attention
+    )
     is_fp8 = any(op.product and op.product.number_format for kind in workload.graph.kinds for op in kind.ops)
     return max(rate, is_fp8 * (hardware.fp8_flops_per_s or 0) * efficiency.fp8_matmul)
 

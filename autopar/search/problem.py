@@ -16,7 +16,7 @@ STUDY_FORMAT_VERSION = 1
 
 def identity(workload: Workload) -> dict[str, Any]:
     job = workload.job
-    cluster = job.cluster.model_dump(exclude_defaults=True, exclude={"memory_margin"})
+    cluster = job.cluster.model_dump(exclude_defaults=True, exclude={"memory_margin", "calibration"})
     cluster |= {"device": workload.hardware.device, "nodes": job.cluster.nodes}
     cluster["devices_per_node"] = job.cluster.devices_per_node
     return {

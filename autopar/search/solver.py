@@ -12,7 +12,7 @@ from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points
 from autopar.cost.ranks import Pipeline
 from autopar.cost.units import UnitCosts, unit_costs
-from autopar.hardware.catalog import Hardware
+from autopar.hardware.figures import Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.schedules import Schedule, even_split
 from autopar.search.bounds import Bounds, bounds

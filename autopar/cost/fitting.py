@@ -1,0 +1,208 @@
+"""Fitting a few physical factors to measured runs, each held near its prior."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autopar.config.job import Job
+from autopar.config.loading import with_values
+from autopar.cost.estimate import Estimate, price
+from autopar.errors import InputError
+from autopar.hardware.calibration import ADDED, Calibration, calibrated
+from autopar.plan.plan import plan_of
+from autopar.plan.workload import workload_of
+
+_RATES = ("matmul", "fp8_matmul", "attention", "tuned_attention", "memory", "intra_node", "inter_node")
+# Each unknown: the factors that it moves, and how far it may be expected to, in logarithms
+# unless it is added. The first lets a single run move every rate together.
+_TIME: dict[tuple[str, ...], float] = {
+    _RATES: 0.3,
+    ("matmul", "fp8_matmul"): 0.1,
+    ("fp8_matmul",): 0.15,
+    ("attention", "tuned_attention"): 0.35,
+    ("memory",): 0.4,
+    ("matmul_ramp",): 0.6,
+    ("softmax_width",): 0.6,
+    ("intra_node",): 0.3,
+    ("inter_node",): 0.6,
+    ("fabric_decay",): 1.5,
+    ("launch_s", "kernel_s"): 1.0,
+    ("collective_s",): 1.0,
+    ("inter_node_latency_s", "intra_node_latency_s"): 1.5,
+    ("contended_hop_s",): 2.5,
+    ("send_s",): 1.5,
+    ("dispatch_s",): 0.8,
+    ("exposure",): 0.8,
+    ("step_s",): 1.5,
+}
+_MEMORY: dict[tuple[str, ...], float] = {
+    ("activations", "logits", "states"): 0.1,
+    ("activations",): 0.35,
+    ("logits",): 0.5,
+    ("states",): 0.1,
+    ("fixed_gib",): 0.9,
+}
+_FIRST_NOISE, _LEAST_NOISE, _MOST_NOISE = 0.1, 0.015, 0.25  # of a measurement, relative
+_STEPS, _NUDGE, _WIDE = 12, 1e-2, 1.0
+_MARGIN = 0.03  # by which a run that ran should fit, and one that did not should not
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A job with one plan, and what was measured of it."""
+
+    job: Job
+    step_time_s: float | None = None
+    peak_memory_gib: float | None = None
+    out_of_memory: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.job, Job):
+            raise InputError(
+                f"a Run's job must come from autopar.load_job, not be a {type(self.job).__name__}"
+            )
+        for name in ("step_time_s", "peak_memory_gib"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and 0 < value < float("inf")):
+                raise InputError(f"a Run's {name} is {value!r}; expected a number above 0, or None")
+        if self.step_time_s is None and self.peak_memory_gib is None and not self.out_of_memory:
+            raise InputError("a Run needs step_time_s, peak_memory_gib or out_of_memory")
+
+
+def calibrate(runs: Iterable[Run]) -> Calibration:
+    """Fit the cost model to runs on one kind of device and one engine. One run already helps."""
+    runs = list(runs)
+    if not runs:
+        raise InputError("calibrate needs at least one run")
+    workloads = [workload_of(with_values(run.job, {"cluster.calibration": None})) for run in runs]
+    setups = sorted({(workload.hardware.device, workload.engine.name) for workload in workloads})
+    if len(setups) > 1:
+        found = " and ".join(f"{engine} on {device}" for device, engine in setups)
+        raise InputError(f"the runs are of {found}; calibrate each of those alone")
+    plans = [plan_of(workload) for workload in workloads]
+    device, engine = setups[0]
+
+    def priced(index: int, factors: dict[str, float]) -> Estimate:
+        hardware = calibrated(
+            workloads[index].hardware, Calibration(device=device, engine=engine, factors=factors)
+        )
+        return price(workloads[index], hardware, plans[index])
+
+    def time_residual(index: int, factors: dict[str, float]) -> float:
+        return float(np.log(priced(index, factors).step_time_s / (runs[index].step_time_s or 1)))
+
+    def memory_residual(index: int, factors: dict[str, float]) -> float:
+        run, found = runs[index], priced(index, factors)
+        if run.peak_memory_gib:
+            return float(np.log(found.peak_memory_gib / run.peak_memory_gib))
+        # Unmeasured, a run still shows on which side of the limit it lay.
+        over = float(np.log(found.peak_memory_gib / max(found.usable_memory_gib, 1e-9)))
+        return min(over - _MARGIN, 0) if run.out_of_memory else max(over + _MARGIN, 0)
+
+    timed = [index for index, run in enumerate(runs) if run.step_time_s]
+    sized = [index for index, run in enumerate(runs) if run.peak_memory_gib]
+    # A share of the device is a natural scale for fixed bytes only where the device is the limit.
+    smallest_gib = min((runs[index].peak_memory_gib or 0 for index in sized), default=80.0)
+    spreads = _MEMORY | {("fixed_gib",): min(_MEMORY["fixed_gib",], smallest_gib / 10)}
+    time, memory = Fit(_TIME, time_residual, timed), Fit(spreads, memory_residual, list(range(len(runs))))
+    return Calibration(
+        device=device,
+        engine=engine,
+        factors=time.factors(time.best) | memory.factors(memory.best),
+        runs=len(runs),
+        **{f"time_error_{when}": error for when, error in time.errors(timed).items()},
+        **{f"memory_error_{when}": error for when, error in memory.errors(sized).items()},
+    )
+
+
+class Fit:
+    """Robust least squares with Gaussian priors. The unknowns are in units of their priors' spreads."""
+
+    def __init__(
+        self,
+        spreads: dict[tuple[str, ...], float],
+        residual: Callable[[int, dict[str, float]], float],
+        rows: list[int],
+        probes: bool = True,
+    ) -> None:
+        self.spreads, self.residual, self.rows = spreads, residual, rows
+        self.best, self.noise = np.zeros(len(spreads)), _FIRST_NOISE
+        self.before = self.found = self._residuals(self.best)
+        self.slopes = np.zeros((len(rows), len(spreads)))
+        if not np.any(self.found):
+            return
+        self._improve()
+        if probes and len(rows) > 2:
+            self._probe()
+        for _ in range(_STEPS):
+            if not self._improve():
+                break
+
+    def factors(self, unknowns: np.ndarray) -> dict[str, float]:
+        shifts: dict[str, float] = {}
+        for (names, spread), unknown in zip(self.spreads.items(), unknowns.tolist(), strict=True):
+            shifts |= {name: shifts.get(name, 0.0) + spread * unknown for name in names if unknown}
+        return {name: shift if name in ADDED else float(np.exp(shift)) for name, shift in shifts.items()}
+
+    def _residuals(self, unknowns: np.ndarray) -> np.ndarray:
+        factors = self.factors(unknowns)
+        return np.array([self.residual(row, factors) for row in self.rows])
+
+    def _loss(self, unknowns: np.ndarray, residuals: np.ndarray) -> float:
+        return float(2 * np.sqrt(1 + (residuals / self.noise) ** 2).sum() + unknowns @ unknowns)
+
+    def solution(self, kept: Any = slice(None)) -> np.ndarray:
+        """Of the problem as it is near the present unknowns, on the rows that are `kept`."""
+        slopes, found, unknowns = self.slopes[kept], self.found[kept], self.best
+        for _ in range(8):
+            weights = (
+                1 + ((found + slopes @ (unknowns - self.best)) / self.noise) ** 2
+            ) ** -0.5 / self.noise**2
+            normal = slopes.T * weights @ slopes + np.eye(len(unknowns))
+            unknowns = np.linalg.solve(normal, slopes.T * weights @ (slopes @ self.best - found))
+        return unknowns
+
+    def _probe(self) -> None:
+        """A latency too small to matter has no slope, so it is tried at values that do."""
+        for place in (place for place, spread in enumerate(self.spreads.values()) if spread >= _WIDE):
+            start = self.best
+            for unknown in (1.0, 2.0, 3.0):
+                unknowns = np.where(np.arange(len(start)) == place, unknown, start)
+                found = self._residuals(unknowns)
+                if self._loss(unknowns, found) < self._loss(self.best, self.found):
+                    self.best, self.found = unknowns, found
+
+    def _improve(self) -> bool:
+        nudged = (self._residuals(self.best + _NUDGE * unit) for unit in np.eye(len(self.best)))
+        self.slopes = np.column_stack([(residuals - self.found) / _NUDGE for residuals in nudged])
+        # The runs' scatter is what the fit cannot predict of a run that it has not seen.
+        unseen = [
+            self.found[place]
+            + self.slopes[place] @ (self.solution(np.arange(len(self.rows)) != place) - self.best)
+            for place in range(len(self.rows))
+        ]
+        scatter = np.median(np.abs(unseen)) if len(unseen) > 2 else _LEAST_NOISE
+        self.noise = float(np.clip(scatter, _LEAST_NOISE, _MOST_NOISE))
+        step, loss = self.solution() - self.best, self._loss(self.best, self.found)
+        for share in (1, 0.5, 0.2):
+            found = self._residuals(self.best + share * step)
+            if self._loss(self.best + share * step, found) < loss:
+                self.best, self.found = self.best + share * step, found
+                return loss - self._loss(self.best, found) > 0.02
+        return False
+
+    def errors(self, scored: list[int]) -> dict[str, float | None]:
+        """Medians before the fit, and after one without the run in question, which needs others."""
+        places = [place for place, row in enumerate(self.rows) if row in scored]
+        if not places:
+            return {"before": None, "after": None}
+        held_out = [
+            self.residual(self.rows[place], self.factors(self.solution(np.arange(len(self.rows)) != place)))
+            for place in places
+        ]
+        before, after = (
+            float(np.median(np.abs(np.expm1(x)))) for x in (self.before[places], np.array(held_out))
+        )
+        return {"before": before, "after": after if len(places) > 1 else None}

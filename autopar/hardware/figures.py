@@ -1,0 +1,83 @@
+"""A cluster as the figures that the cost model reads."""
+
+from dataclasses import dataclass
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """How near kernels come to the nominal figures. The first seven are shares of a nominal rate."""
+
+    matmul: float
+    fp8_matmul: float
+    attention: float  # PyTorch's fused kernel
+    tuned_attention: float  # one written for the device, as Transformer Engine has
+    memory: float
+    intra_node: float
+    inter_node: float
+    matmul_ramp: float  # inner dimension at which filling and draining a tile takes half the time
+    softmax_width: float  # head width whose products take as long as a score's softmax
+    kernel_s: float  # the least that one kernel takes on the device
+    launch_s: float  # host time to issue one kernel
+    intra_node_latency_s: float  # one hop of a ring
+    inter_node_latency_s: float
+    collective_s: float  # starting one collective
+    fabric_decay: float  # bandwidth between nodes falls as (nodes spanned / 2) ** -fabric_decay
+    contended_hop_s: float  # added to each hop of a tp ring while a pipeline's transfers wait beside it
+    send_s: float  # starting one transfer between pipeline stages
+    dispatch_s: float  # for each pass through a MoE block, in which the host waits for its token counts
+    exposure: float  # scales the share of overlapped traffic that still slows the work beside it
+    step_s: float  # once a step, for data, logging and the slowest host
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """How memory differs from the count of tensors. Only a calibration changes it."""
+
+    activations: float = 1.0
+    logits: float = 1.0
+    states: float = 1.0
+    fixed_gib: float = 0.0
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    nodes: int
+    devices_per_node: int
+    flops_per_s: float
+    fp8_flops_per_s: float | None
+    fp32_flops_per_s: float
+    memory_bytes: float
+    reserved_bytes: float
+    memory_margin: float
+    memory_bytes_per_s: float
+    intra_node_bytes_per_s: float
+    inter_node_bytes_per_s: float
+    host_memory_bytes: float  # of a node
+    host_link_bytes_per_s: float
+    processors: int
+    efficiency: Efficiency
+    footprint: Footprint = Footprint()
+    basis: str = "nominal"  # or profiled, or calibrated
+    # Median relative errors that a calibration found.
+    time_error: float | None = None
+    memory_error: float | None = None
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+    @property
+    def achieved_bytes_per_s(self) -> float:
+        return self.memory_bytes_per_s * self.efficiency.memory
+
+    @property
+    def usable_bytes(self) -> float:
+        """The most that the allocator may reserve in a plan that fits."""
+        return self.memory_bytes * (1 - self.memory_margin) - self.reserved_bytes
