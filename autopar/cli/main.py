@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import autopar
+from autopar.cli.codegen import codegen
 from autopar.cli.estimate import estimate
 from autopar.cli.inspect import inspect
 from autopar.cli.search import search
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 for _command in (inspect, estimate, search, apply, verify, train):
     app.command()(_command)
+app.add_typer(codegen, name="codegen")
 
 
 def _print_version(wanted: bool) -> None:
