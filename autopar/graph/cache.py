@@ -46,6 +46,10 @@ def graph_of(job: Job, conditions: Mapping[str, bool] | None = None) -> ModelGra
     return with_mtp_layers(with_op_counts(graph, job.model.op_counts), config, job.model.config_overrides)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("AUTOPAR_CACHE_DIR") or user_cache_path("autopar")).absolute()
+
+
 def digest(tree: Any) -> str:
     return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).hexdigest()
 
@@ -86,8 +90,7 @@ def _cached(job: Job, config: dict[str, Any], entries: Entries) -> ModelGraph:
         }
     )
     if key not in _loaded:
-        folder = Path(os.environ.get("AUTOPAR_CACHE_DIR") or user_cache_path("autopar"))
-        path = folder / "graphs" / f"{key}.json"
+        path = cache_folder() / "graphs" / f"{key}.json"
         _loaded[key] = _read(path) or _write(path, _trace(job, entries))
     return _loaded[key]
 

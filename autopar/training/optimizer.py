@@ -1,18 +1,202 @@
-"""The job's optimizer, on a rank's shards."""
+"""The job's optimizer on a rank's shards, its rate at each step, and fp16's loss scale."""
+
+import math
+from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from autopar.config.job import Job
-from autopar.errors import InputError
+from autopar.cost.states import is_muon_matrix
+from autopar.graph.records import ModelGraph
+from autopar.models.blocks import is_within, join
 from autopar.parallel.model import ParallelModel
+from autopar.plan.workload import workload_of
+from autopar.training.muon import Muon, sharing_ranks
+from autopar.weights.shards import Shard, local_of
+
+_MUON_MOMENTUM = 0.95  # torch.optim.Muon's
+_WSD_DECAY_SHARE = 0.2  # a longer decay gains little: Hägele et al., arXiv:2405.18392
 
 
-def build_optimizer(job: Job, model: ParallelModel) -> torch.optim.Optimizer:
-    settings = job.optimizer
-    # One group, even where a stage has nothing to train.
-    groups = [{"params": [parameter for parameter in model.parameters() if parameter.requires_grad]}]
-    if settings.name == "sgd":
-        return torch.optim.SGD(groups, settings.lr, momentum=settings.momentum or 0, weight_decay=settings.weight_decay)
-    if settings.name == "adamw":
-        return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=True)
-    raise InputError(f"optimizer.name is {settings.name}, which autopar prices but does not run; use adamw or sgd")
+def build_optimizer(job: Job, model: ParallelModel) -> "Optimizer":
+    """Every rank calls it."""
+    return Optimizer(job, model)
+
+
+class Optimizer:
+    """It works on plain local tensors, so it never waits for DTensor's dispatch."""
+
+    def __init__(self, job: Job, model: ParallelModel) -> None:
+        self._job, self._model, self._updates = job, model, 0
+        settings, towers = job.optimizer, model._running.blueprint.towers
+        # Text never reaches a tower, so it needs no states.
+        trained = [
+            shard
+            for shard in model._shards
+            if shard.tensor.requires_grad and not any(is_within(shard.name, path) for path in towers)
+        ]
+        names = muon_names(workload_of(job).graph) if settings.name == "muon" else set()
+        self._plain = [shard for shard in trained if shard.name not in names]
+        matrices = [shard for shard in trained if shard.name in names]
+        sgd_states = ("momentum_buffer",) if settings.momentum else ()
+        plain_states = sgd_states if settings.name == "sgd" else ("exp_avg", "exp_avg_sq")
+        self._states = {
+            shard: {
+                state: torch.zeros_like(shard.local, memory_format=torch.contiguous_format)
+                for state in (("momentum_buffer",) if shard.name in names else plain_states)
+            }
+            for shard in trained
+        }
+        self._muon = None
+        if settings.name == "muon":
+            device = model._mesh.device
+            is_exact = device.type == "cpu" or job.training.precision == "fp32"
+            self._muon = Muon(
+                [(shard, self._states[shard]["momentum_buffer"]) for shard in matrices],
+                sharing_ranks(model),
+                device,
+                torch.float32 if is_exact else torch.bfloat16,
+            )
+
+    def rate(self, step: int) -> float:
+        return rate_at(self._job, step)
+
+    @torch.no_grad()
+    def step(self, step: int) -> None:
+        """Update at the rate of `step`, which counts from 0, and clear the gradients. Every rank calls it."""
+        settings, rate = self._job.optimizer, self.rate(step)
+        moving = [shard for shard in self._plain if shard.tensor.grad is not None and shard.local.numel()]
+        # The fused kernels walk memory in order, and misread any other layout.
+        for is_fused in (True, False):
+            if shards := [shard for shard in moving if _is_contiguous(shard) == is_fused]:
+                (self._sgd if settings.name == "sgd" else self._adamw)(shards, rate, is_fused)
+        if self._muon:
+            momentum = _MUON_MOMENTUM if settings.momentum is None else settings.momentum
+            self._muon.step(rate, momentum, settings.weight_decay)
+        self._updates += 1
+        self.zero_grad()
+
+    def _adamw(self, shards: list[Shard], rate: float, is_fused: bool) -> None:
+        settings = self._job.optimizer
+        device = shards[0].local.device if is_fused else "cpu"
+        counts = torch.full((len(shards),), self._updates, dtype=torch.float32, device=device)
+        adamw(
+            [shard.local for shard in shards],
+            [_gradient(shard) for shard in shards],
+            [self._states[shard]["exp_avg"] for shard in shards],
+            [self._states[shard]["exp_avg_sq"] for shard in shards],
+            [],
+            list(counts.unbind()),
+            foreach=False,
+            fused=is_fused,
+            amsgrad=False,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            lr=rate,
+            weight_decay=settings.weight_decay,
+            eps=settings.eps,
+            maximize=False,
+        )
+
+    def _sgd(self, shards: list[Shard], rate: float, is_fused: bool) -> None:
+        settings = self._job.optimizer
+        sgd(
+            [shard.local for shard in shards],
+            [_gradient(shard) for shard in shards],
+            [self._states[shard]["momentum_buffer"] for shard in shards] if settings.momentum else [],
+            foreach=False,
+            fused=is_fused,
+            weight_decay=settings.weight_decay,
+            momentum=settings.momentum or 0.0,
+            lr=rate,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+
+    def zero_grad(self) -> None:
+        for parameter in self._model.parameters():
+            parameter.grad = None
+
+    def state_shards(self) -> list[Shard]:
+        """Each state, laid out as its parameter is. Writing to one changes the optimizer."""
+        return [
+            replace(shard, name=f"{shard.name}.{name}", tensor=tensor)
+            for shard, states in self._states.items()
+            for name, tensor in states.items()
+        ]
+
+    def scalars(self) -> dict[str, Any]:
+        return {"updates": self._updates}
+
+    def load_scalars(self, scalars: dict[str, Any]) -> None:
+        self._updates = int(scalars["updates"])
+
+
+def _gradient(shard: Shard) -> Tensor:
+    assert shard.tensor.grad is not None
+    return local_of(shard.tensor.grad)
+
+
+def _is_contiguous(shard: Shard) -> bool:
+    return shard.local.is_contiguous() and _gradient(shard).is_contiguous()
+
+
+def muon_names(graph: ModelGraph) -> set[str]:
+    kinds = [("", graph.embedding), ("", graph.head)]
+    kinds += [(layer.path, graph.kind(layer.kind)) for layer in graph.layers]
+    return {
+        join(path, parameter.name)
+        for path, kind in kinds
+        for parameter in kind.parameters
+        if is_muon_matrix(parameter, kind.part)
+    }
+
+
+def rate_at(job: Job, step: int) -> float:
+    """`step` counts from 0. A decay would reach `min_lr` one step after the last, so no step is wasted."""
+    settings, steps = job.optimizer, job.training.steps
+    if step < settings.warmup_steps:
+        return settings.lr * (step + 1) / settings.warmup_steps
+    start = settings.warmup_steps
+    if settings.schedule == "wsd":
+        start = max(start, steps - round(steps * _WSD_DECAY_SHARE))
+    if settings.schedule == "constant" or step <= start:
+        return settings.lr
+    done = min((step - start) / max(steps - start, 1), 1.0)
+    left = (1 + math.cos(math.pi * done)) / 2 if settings.schedule == "cosine" else 1 - done
+    return settings.min_lr + (settings.lr - settings.min_lr) * left
+
+
+class LossScaler:
+    """Keeps fp16's small gradients from rounding to zero, with torch.amp.GradScaler's figures."""
+
+    FIRST_SCALE = 2.0**16
+    GROWTH_STEPS = 2000
+
+    def __init__(self, job: Job) -> None:
+        self._is_on = job.training.precision == "fp16"
+        self.scale = self.FIRST_SCALE if self._is_on else 1.0
+        self._finite_steps = 0
+
+    def update(self, is_finite: bool) -> None:
+        """After each step. The scale stops at 1, where an overflow is the model's own."""
+        if not self._is_on:
+            return
+        self._finite_steps = self._finite_steps + 1 if is_finite else 0
+        if not is_finite:
+            self.scale = max(self.scale / 2, 1.0)
+        elif self._finite_steps >= self.GROWTH_STEPS:
+            self.scale, self._finite_steps = self.scale * 2, 0
+
+    def scalars(self) -> dict[str, Any]:
+        return {"scale": self.scale, "finite_steps": self._finite_steps} if self._is_on else {}
+
+    def load_scalars(self, scalars: dict[str, Any]) -> None:
+        """A run may resume in another precision."""
+        if self._is_on and "scale" in scalars:
+            self.scale, self._finite_steps = float(scalars["scale"]), int(scalars["finite_steps"])

@@ -1,0 +1,101 @@
+"""Each step's batch, in an order that no plan changes."""
+
+import hashlib
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autopar.config.job import Job
+from autopar.errors import AutoparWarning, InputError
+from autopar.graph.cache import digest
+from autopar.parallel.batch import IGNORED
+from autopar.parallel.blueprint import blueprint_of
+from autopar.plan.workload import workload_of
+from autopar.training.data.index import Index, index_of
+from autopar.training.data.sources import Source, source_for
+
+_SHUFFLE_ROUNDS = 8
+
+
+class Batches:
+    """Made once before launch, where it reports bad rows. A batch is a pure function of its step."""
+
+    def __init__(self, job: Job, vocab_size: int, validation: bool = False) -> None:
+        training = job.training
+        self._vocab_size, self._seq_len, self._seed = vocab_size, training.seq_len, training.seed
+        self._batch_size, self._is_validation = training.global_batch_size, validation
+        self._is_shuffled = job.data.shuffle and not validation
+        self._index: Index | None = None
+        source = source_for(job.data, validation)
+        if source is None:
+            self.fingerprint = digest(["synthetic", vocab_size, self._seq_len, self._seed, self._batch_size])
+            return
+        if job.data.packing and (reason := blueprint_of(workload_of(job)).packing_refusal):
+            raise InputError(
+                f"data.packing is on, but this model cannot keep packed documents apart, because {reason}; "
+                "set data.packing=false"
+            )
+        self._index = index_of(source, job, vocab_size)
+        order = self._seed if self._is_shuffled else None
+        self.fingerprint = digest([self._index.summary.digest, order, self._batch_size])
+        self._tell_of_losses(source, self._index)
+
+    def _tell_of_losses(self, source: Source, index: Index) -> None:
+        summary, notes = index.summary, []
+        if summary.truncated:
+            notes.append(
+                f"{summary.truncated:,} of {summary.documents:,} rows are longer than training.seq_len "
+                f"and are truncated to {self._seq_len:,} tokens"
+            )
+        if summary.without_targets:
+            notes.append(
+                f"{summary.without_targets:,} of {summary.documents:,} rows have no token to predict"
+            )
+        if notes:
+            warnings.warn(f"{source.name}: {'; '.join(notes)}", AutoparWarning, stacklevel=3)
+
+    def __len__(self) -> int:
+        """The steps that see every row; 0 for synthetic tokens, which have no rows."""
+        return 0 if self._index is None else -(-self._index.summary.rows // self._batch_size)
+
+    def at(self, step: int, dp_rank: int, dp_size: int) -> dict[str, Tensor]:
+        """This dp rank's rows of a step, which counts from 0."""
+        count = self._batch_size // dp_size
+        first = step * self._batch_size + dp_rank * count
+        input_ids, positions, is_real = np.zeros((3, count, self._seq_len), dtype=np.int64)
+        labels = np.full_like(input_ids, IGNORED)
+        for place in range(count):
+            row = self._row(first + place)
+            for target, values in zip((input_ids, labels, positions), row, strict=False):
+                target[place, : row.shape[1]] = values
+            is_real[place, : row.shape[1]] = 1
+        batch = {"input_ids": input_ids, "labels": labels, "attention_mask": is_real}
+        if self._index and self._index.summary.is_packed:
+            batch["position_ids"] = positions
+        return {key: torch.from_numpy(values) for key, values in batch.items()}
+
+    def _row(self, position: int) -> np.ndarray:
+        if self._index is None:
+            ids = np.random.default_rng((self._seed, position)).integers(self._vocab_size, size=self._seq_len)
+            return np.stack([ids, ids])
+        rows = self._index.summary.rows
+        epoch, place = divmod(position, rows)
+        if epoch and self._is_validation:
+            return np.array([[0], [IGNORED]])  # one token, so that no mean over a row divides by zero
+        return self._index.row(shuffled(place, rows, self._seed, epoch) if self._is_shuffled else place)
+
+
+def shuffled(place: int, count: int, seed: int, epoch: int) -> int:
+    """One entry of a permutation of `count` places: a Feistel network, repeated until it lands in range."""
+    bits = max((count.bit_length() + 1) // 2, 3)  # narrower halves favour some orders
+    mask = (1 << bits) - 1
+    while True:
+        left, right = place >> bits, place & mask
+        for turn in range(_SHUFFLE_ROUNDS):
+            noise = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise) & mask)
+        place = left << bits | right
+        if place < count:
+            return place

@@ -1,0 +1,109 @@
+"""A conversation's tokens under the tokenizer's chat template, and which of them the assistant wrote."""
+
+import re
+from collections.abc import Callable
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from autopar.errors import InputError, one_line
+
+_STAND_IN = "\ue000reply\ue001"  # private-use characters, which no template changes
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+_Messages = list[dict[str, Any]]
+
+
+def chat_tokens(row: dict[str, Any], where: str, tokenizer: Any) -> tuple[list[int], np.ndarray]:
+    messages = _checked(row["messages"], where)
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"{where} has messages, but the tokenizer of {tokenizer.name_or_path} has no chat template; "
+            "set data.tokenizer to one that has, or give text rows"
+        )
+    try:
+        return _tokens(messages, row.get("tools"), tokenizer)
+    except Exception as error:
+        raise InputError(
+            f"{where}: the chat template cannot take these messages: {one_line(error)}"
+        ) from error
+
+
+def _checked(messages: Any, where: str) -> _Messages:
+    if not isinstance(messages, list):
+        raise InputError(f"{where}: messages must be a list of objects with role and content")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise InputError(f"{where}: message {number} needs a role, such as user or assistant")
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise InputError(f"{where}: message {number} needs content, as a string")
+    # A table gives every message every key, and templates ask whether a key is there.
+    messages = [
+        {"content": ""}
+        | {key: value for key, value in message.items() if value is not None}
+        | {"role": message["role"].strip().lower()}
+        for message in messages
+    ]
+    if not any(message["role"] == "assistant" for message in messages):
+        raise InputError(f"{where}: no message has the role assistant, so there is nothing to learn")
+    return messages
+
+
+def _tokens(messages: _Messages, tools: Any, tokenizer: Any) -> tuple[list[int], np.ndarray]:
+    if _GENERATION_TAG.search(tokenizer.get_chat_template(tools=tools)):
+        tagged = tokenizer.apply_chat_template(
+            messages,
+            tools=tools,
+            return_dict=True,
+            return_assistant_tokens_mask=True,
+            tokenizer_kwargs={"verbose": False},
+        )
+        return tagged["input_ids"], np.array(tagged["assistant_masks"], dtype=bool)
+
+    def render(turns: _Messages, prompt: bool = False) -> str:
+        return tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, add_generation_prompt=prompt)
+
+    text = render(messages)
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    if "offset_mapping" not in encoded:
+        raise ValueError("only a fast tokenizer says where each token lies; set data.tokenizer to one")
+    # A token belongs where it ends, since its start may be the space after a role's name.
+    ends = np.array([end for _, end in encoded["offset_mapping"]])
+    is_target = np.zeros(len(ends), dtype=bool)
+    for turn, message in enumerate(messages):
+        if message["role"] == "assistant":
+            start, stop = _by_prefixes(render, messages, turn, text) or _by_stand_in(
+                render, messages, turn, text
+            )
+            is_target |= (ends > start) & (ends <= stop)
+    return encoded["input_ids"], is_target
+
+
+def _by_prefixes(
+    render: Callable[..., str], messages: _Messages, turn: int, text: str
+) -> tuple[int, int] | None:
+    """From the prompt that asks for the turn to the turn's end, where a template only ever appends."""
+    if turn == 0:
+        return None
+    prompt, through = render(messages[:turn], True), render(messages[: turn + 1])
+    is_appended = text.startswith(through) and through.startswith(prompt) and through != prompt
+    return (len(prompt), len(through)) if is_appended and prompt != render(messages[:turn]) else None
+
+
+def _by_stand_in(render: Callable[..., str], messages: _Messages, turn: int, text: str) -> tuple[int, int]:
+    """What changes when the turn is swapped for another, and the marks that close it.
+
+    It serves templates that rewrite earlier turns, as by dropping their reasoning.
+    """
+    is_parts = isinstance(messages[turn]["content"], list)
+    content = [{"type": "text", "text": _STAND_IN}] if is_parts else _STAND_IN
+    swapped = [*messages[:turn], {"role": "assistant", "content": content}]
+    before, found, after = render(swapped + messages[turn + 1 :]).partition(_STAND_IN)
+    if not found:
+        raise ValueError(f"it leaves out the content of message {turn + 1}")
+    start = len(commonprefix([text, before]))
+    stop = len(text) - len(commonprefix([text[start:][::-1], after[::-1]]))
+    if closing := commonprefix([render(swapped).partition(_STAND_IN)[2], after]):
+        stop = max(stop, len(text) - len(after) + len(closing))
+    return start, stop
