@@ -6,7 +6,6 @@ placements at its edges, say that it works on the whole hidden state or on a sha
 
 import inspect
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import reduce
 from math import gcd
 from typing import Any
@@ -20,7 +19,7 @@ from autopar.models.anatomy import is_linear, output_dim
 from autopar.models.blocks import Block, Split, is_within, join, relative
 from autopar.models.experts import is_experts
 from autopar.models.localize import read_attr
-from autopar.modules.matching import Matched
+from autopar.modules.matching import Matched, parameters_named
 
 REPLICATE, PARTIAL, TOKENS, WIDTH = "replicate", "partial", "shard(1)", "shard(2)"
 _HIDDEN_NAMES = ("hidden_states", "input", "output", "x", "logits", "0")
@@ -45,7 +44,7 @@ class Placements:
     def _read_params(self, path: str, glob: str, by_axis: dict[str, str]) -> None:
         module = self.model.get_submodule(path)
         own = dict(module.named_parameters())
-        names = [name for name in own if fnmatchcase(name, glob)]
+        names = parameters_named(module, glob)
         if not names:
             raise InputError(f"an override's params name {glob!r}, which {path} lacks; {suggest(glob, own)}")
         for name, (axis, placement) in ((name, item) for name in names for item in by_axis.items()):
@@ -108,10 +107,12 @@ class Placements:
     def _edge(self, path: str, edge: str) -> str | None:
         """The hidden state's placement on tp. All else that crosses the edge is replicated."""
         arguments = list(inspect.signature(type(self.model.get_submodule(path)).forward).parameters)[1:]
-        found = None
-        for name, by_axis in self.matched[path].fields[edge].items():
+        found, stated = None, self.matched[path].fields[edge]
+        # Results have no names of their own, so the first that is listed is the hidden state.
+        own = [name for name in stated if not name.isdecimal()] if edge.startswith("out") else arguments
+        for name, by_axis in stated.items():
             where = f"an override's {edge} places {name} of {path}"
-            if name not in (*_HIDDEN_NAMES, *arguments[:1]):
+            if name not in (*_HIDDEN_NAMES, *own[:1]):
                 if edge.startswith("in") and name not in arguments:
                     raise InputError(f"{where}, which is no argument of it; {suggest(name, arguments)}")
                 if by_axis.get("tp", REPLICATE) != REPLICATE:
@@ -253,7 +254,8 @@ class Placements:
             if path in self.insists_on_split:
                 raise InputError(
                     f"with the overrides of {path}, its ranks' shares do not add up to its result; "
-                    "check its params, and that tp_divide_attrs names just what counts its heads or width"
+                    "check its params, that its linears are called, and that tp_divide_attrs names just "
+                    "what counts its heads or width"
                 )
 
     def ends(self, layer_paths: list[str], head_path: str | None) -> None:

@@ -20,6 +20,7 @@ _FORMATS: dict[str, tuple[float, tuple[int, int] | None]] = {
     "int4": (7.0, None),
 }
 _FLOAT8_CAPABILITY = (8, 9)
+FLOAT8_ALIGNMENT = 16  # of both widths, for the kernels
 
 
 class LowPrecisionLinear(nn.Module):
@@ -63,7 +64,11 @@ class Float8Linear(LowPrecisionLinear):
         from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
 
         is_native = rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= _FLOAT8_CAPABILITY
-        return matmul_with_hp_or_float8_args.apply(rows, weight.t(), *self._configs[not is_native])
+        outer, inner = (-size % FLOAT8_ALIGNMENT for size in weight.shape)  # tp may leave any width
+        if outer or inner:
+            rows, weight = functional.pad(rows, (0, inner)), functional.pad(weight, (0, inner, 0, outer))
+        product = matmul_with_hp_or_float8_args.apply(rows, weight.t(), *self._configs[not is_native])
+        return product[..., :-outer].contiguous() if outer else product
 
 
 class FakeQuantizedLinear(LowPrecisionLinear):

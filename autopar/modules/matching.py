@@ -7,20 +7,22 @@ from typing import Any
 from torch import nn
 
 from autopar.config.job import Job
-from autopar.config.overrides import TARGET_KEY, PlanOverride
+from autopar.config.overrides import PlanOverride
 from autopar.errors import suggest
 from autopar.models import anatomy
 from autopar.models.experts import is_experts
+from autopar.models.localize import read_attr
 from autopar.models.rules import rules
 from autopar.modules import families
 from autopar.modules.entries import Entries, NoMatchError, replacement_of
 from autopar.modules.fused import fusable_names
+from autopar.modules.linear import FLOAT8_ALIGNMENT
 from autopar.modules.targets import ReplacementTarget
+from autopar.modules.wrapping import find_inner
 
 _SELECTING = {"match", "when", "module_type", "exact_type"}
-_FLOAT8_ALIGNMENT = 16
 _SUITED = {
-    families.LINEAR: f"a layer's linear (for float8, with widths that {_FLOAT8_ALIGNMENT} divides)",
+    families.LINEAR: f"a layer's linear (for float8, with widths that {FLOAT8_ALIGNMENT} divides)",
     families.EXPERTS: "a module of stacked experts",
     families.CHUNKED_LOSS: "the head",
     families.FUSED: "an attention with q_proj, k_proj and v_proj, or an MLP with gate_proj and up_proj",
@@ -47,53 +49,87 @@ class Matched:
 
 
 def match_modules(model: nn.Module, job: Job, entries: Entries) -> dict[str, Matched]:
-    if not entries:
-        return {}
-    modules = {path: module for path, module in model.named_modules() if path}
-    in_layers = {id(module) for layer in anatomy.layers_of(model).values() for module in layer.modules()}
     matched: dict[str, Matched] = {}
-    for entry in entries:
-        where = f"the override with match {entry.match!r}"
-        paths = [path for path in modules if any(fnmatchcase(path, glob) for glob in entry.globs)]
-        if not paths:
-            raise NoMatchError(f"{where} matches no module; {_near_names(entry.globs[0], list(modules))}")
-        typed = [path for path in paths if _has_type(modules[path], entry)]
-        if not typed:
-            types = {type(modules[path]).__name__ for path in paths}
-            raise NoMatchError(
-                f"{where} matches no {entry.module_type}; {suggest(entry.module_type or '', types)}"
-            )
-        replacement = replacement_of(job, entry)
-        if replacement and replacement.baseline == families.FUSED and job.training.lora:
-            raise NoMatchError(f"{where} fuses projections, which training.lora adapts one by one; keep one")
-        if replacement and families.is_built_in(replacement.baseline):
-            head = next(
-                (m for m in reversed(modules.values()) if anatomy.is_linear(m) and id(m) not in in_layers),
-                None,
-            )
-            typed = [
-                p for p in typed if _suits(replacement, p, modules[p], id(modules[p]) in in_layers, head)
-            ]
-            if not typed:
-                raise NoMatchError(
-                    f"{where} matches nothing that {entry.replace_module[TARGET_KEY]} can replace, "  # type: ignore[index]
-                    f"which is {_SUITED[replacement.baseline]}"
-                )
-        for path in typed:
-            matched.setdefault(path, Matched()).add(entry, replacement)
+    for entry, paths in zip(entries, paths_by_entry(model, job, entries), strict=True):
+        replacement, modules = replacement_of(job, entry), [model.get_submodule(path) for path in paths]
+        # A name in `params` need not be in every module, as a bias is not.
+        found = {name for name in entry.params or () if any(parameters_named(m, name) for m in modules)}
+        for path, module in zip(paths, modules, strict=True):
+            params = {
+                name: placed
+                for name, placed in (entry.params or {}).items()
+                if name not in found or parameters_named(module, name)
+            }
+            matched.setdefault(path, Matched()).add(entry.model_copy(update={"params": params}), replacement)
     return matched
 
 
+def parameters_named(module: nn.Module, glob: str) -> list[str]:
+    """A child's name stands for its weight."""
+    names = [name for name, _ in module.named_parameters()]
+    return [name for name in names if fnmatchcase(name, glob)] or [
+        name for name in names if fnmatchcase(name, f"{glob}.weight")
+    ]
+
+
+def paths_by_entry(model: nn.Module, job: Job, entries: Entries) -> list[list[str]]:
+    if not entries:
+        return []
+    modules = {path: module for path, module in model.named_modules() if path}
+    in_layers = {id(module) for layer in anatomy.layers_of(model).values() for module in layer.modules()}
+    return [_paths(entry, job, modules, in_layers) for entry in entries]
+
+
+def _paths(entry: PlanOverride, job: Job, modules: dict[str, nn.Module], in_layers: set[int]) -> list[str]:
+    where = f"the override with match {entry.match!r}"
+    paths = [path for path in modules if any(fnmatchcase(path, glob) for glob in entry.globs)]
+    if not paths:
+        raise NoMatchError(f"{where} matches no module; {_near_names(entry.globs[0], list(modules))}")
+    typed = [path for path in paths if _has_type(modules[path], entry)]
+    if not typed:
+        types = {type(modules[path]).__name__ for path in paths}
+        raise NoMatchError(
+            f"{where} matches no {entry.module_type}; {suggest(entry.module_type or '', types)}"
+        )
+    replacement = replacement_of(job, entry)
+    if replacement is None:
+        # A star crosses dots, so it also reaches modules that lack what the entry names.
+        return [path for path in typed if _has_what_is_named(modules[path], entry)] or typed
+    if replacement.baseline == families.FUSED and job.training.lora:
+        raise NoMatchError(f"{where} fuses projections, which training.lora adapts one by one; keep one")
+    if not families.is_built_in(replacement.baseline):
+        return typed
+    outside = (module for module in reversed(modules.values()) if id(module) not in in_layers)
+    head = next(filter(anatomy.is_linear, outside), None)
+    suited = [
+        path
+        for path in typed
+        if _suits(replacement, path, modules[path], id(modules[path]) in in_layers, head)
+        and (path in entry.globs or not _needs_padding(replacement, modules[path]))
+    ]
+    if not suited:
+        raise NoMatchError(
+            f"{where} matches nothing that {replacement.baseline} can replace, "
+            f"which is {_SUITED[replacement.baseline]}"
+        )
+    return suited
+
+
+def _has_what_is_named(module: nn.Module, entry: PlanOverride) -> bool:
+    return (
+        (not entry.params or any(parameters_named(module, name) for name in entry.params))
+        and all(read_attr(module, name) is not None for name in entry.tp_divide_attrs or ())
+        and (entry.inner_target is None or find_inner(module, entry.inner_target) is not None)
+    )
+
+
 def _has_type(module: nn.Module, entry: PlanOverride) -> bool:
-    """By name, or by a path that ends in it, so that matching imports nothing."""
+    """By name, after any of the packages that it lies in, so that matching imports nothing."""
     if entry.module_type is None:
         return True
-    package, _, name = entry.module_type.rpartition(".")
+    *packages, name = entry.module_type.split(".")
     types = type(module).__mro__[: 1 if entry.exact_type else None]
-    return any(
-        kind.__name__ == name and (not package or f"{kind.__module__}.".startswith(f"{package}."))
-        for kind in types
-    )
+    return any(kind.__name__ == name and set(packages) <= set(kind.__module__.split(".")) for kind in types)
 
 
 def _suits(
@@ -105,10 +141,12 @@ def _suits(
         return is_experts(module)
     if replacement.baseline == families.FUSED:
         return in_layer and bool(fusable_names(module))
-    if not (in_layer and anatomy.is_linear(module)) or path.rpartition(".")[2] in rules()["moe"]["router"]:
-        return False
-    is_aligned = all(size % _FLOAT8_ALIGNMENT == 0 for size in module.weight.shape)
-    return is_aligned or replacement.selectors["is_fake_quantize"]
+    return in_layer and anatomy.is_linear(module) and path.rpartition(".")[2] not in rules()["moe"]["router"]
+
+
+def _needs_padding(replacement: ReplacementTarget, module: Any) -> bool:
+    is_float8 = replacement.baseline == families.LINEAR and not replacement.selectors["is_fake_quantize"]
+    return is_float8 and any(size % FLOAT8_ALIGNMENT for size in module.weight.shape)
 
 
 def _near_names(glob: str, paths: list[str]) -> str:

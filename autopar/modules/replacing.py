@@ -1,18 +1,15 @@
 """Putting replacements, local functions and inner wrappers into a model."""
 
 from collections.abc import Callable
-from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from autopar.config.overrides import TARGET_KEY
-from autopar.errors import InputError, suggest
+from autopar.errors import InputError
 from autopar.modules.families import is_built_in
 from autopar.modules.matching import Matched
-from autopar.modules.targets import arguments_of, call_target, check_keywords, import_target, keywords_of
+from autopar.modules.wrapping import compute_with, wrap_inner
 
 
 def apply_users_code(model: nn.Module, matched: dict[str, Matched], folder: Path) -> dict[str, str]:
@@ -21,26 +18,30 @@ def apply_users_code(model: nn.Module, matched: dict[str, Matched], folder: Path
     for path, found in matched.items():
         module = _find(model, path)
         for name, wrapper in found.wrappers:
-            _wrap_inner(module, path, name, wrapper, folder)
+            wrap_inner(module, path, name, wrapper, folder)
         if target := found.fields.get("local_compute_fn"):
-            _compute_with(module, target, folder)
+            compute_with(module, target, folder)
     return original_names
 
 
 def replace_modules(
     model: nn.Module, matched: dict[str, Matched], is_wanted: Callable[[Any], bool]
 ) -> dict[str, str]:
+    """`matched` follows the modules that a replacement moves."""
     before = _tensors(model)
     # Inner modules first, so that an outer replacement takes them in.
     for path in sorted(matched, key=lambda path: -path.count(".")):
         replacement = matched[path].replacement
         if replacement and is_wanted(replacement):
+            inside = {own: _find(model, own) for own in matched if own.startswith(f"{path}.")}
             built = replacement.build(_find(model, path))
             if not isinstance(built, nn.Module):
                 raise InputError(
                     f"{replacement.variant} must give an nn.Module for {path}, not {type(built).__name__}"
                 )
             model.set_submodule(path, built)
+            places = {module: own for own, module in built.named_modules(prefix=path)}
+            matched |= {places.get(module, own): matched.pop(own) for own, module in inside.items()}
     return _follow_tensors(before, _tensors(model))
 
 
@@ -49,7 +50,7 @@ def _find(model: nn.Module, path: str) -> nn.Module:
         return model.get_submodule(path)
     except AttributeError:
         raise InputError(
-            f"an override names {path}, which another's replace_module has moved; keep one"
+            f"an override names {path}, which another's replace_module has removed; keep one"
         ) from None
 
 
@@ -74,67 +75,9 @@ def _follow_tensors(before: dict[str, Tensor], after: dict[str, Tensor]) -> dict
             if sum(other is before[name] for other in before.values()) > 1:
                 raise InputError(f"a replacement unties {name}; keep the original module's parameter")
             tensor.requires_grad_(before[name].requires_grad)
+            if not (tensor.is_meta or before[name].is_meta):
+                tensor.data = before[name].data
     kept = {id(before[moved.get(name, name)]) for name in after}
     for name in (name for name, tensor in before.items() if id(tensor) not in kept):
         raise InputError(f"a replacement drops {name}; keep the original module's tensors")
     return moved
-
-
-def _wrap_inner(module: nn.Module, path: str, name: str, wrapper: dict[str, Any], folder: Path) -> None:
-    owner_path, _, leaf = name.rpartition(".")
-    try:
-        owner = attrgetter(owner_path)(module) if owner_path else module
-        inner = getattr(owner, leaf)
-    except AttributeError:
-        inner = None
-    if not callable(inner):
-        own = [
-            *dict(module.named_children()),
-            *(key for key, item in vars(module).items() if callable(item)),
-            "forward",
-        ]
-        raise InputError(f"inner_target {name!r} is no callable of {path}; {suggest(name, own)}")
-    if isinstance(inner, nn.Module):
-        owner, leaf, inner = inner, "forward", inner.forward
-    function = import_target(wrapper[TARGET_KEY], folder)
-    wrapped = call_target(wrapper[TARGET_KEY], function, inner, **arguments_of(wrapper, folder))
-    if not callable(wrapped):
-        raise InputError(
-            f"inner_wrapper {wrapper[TARGET_KEY]} must return a callable, not {type(wrapped).__name__}"
-        )
-    owner.__dict__[leaf] = _Rewrapped(inner, partial(function, **arguments_of(wrapper, folder)), wrapped)
-
-
-class _Rewrapped:
-    """A wrapper's closure would still call the original module from a copy of it, so a copy wraps anew."""
-
-    def __init__(self, inner: Any, wrap: Callable[[Any], Any], wrapped: Any = None) -> None:
-        self.inner, self.wrap, self.wrapped = inner, wrap, wrapped
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.wrapped is None:
-            self.wrapped = self.wrap(self.inner)
-        return self.wrapped(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Rewrapped, (self.inner, self.wrap)
-
-
-def _compute_with(module: nn.Module, target: dict[str, Any], folder: Path) -> None:
-    function, arguments = import_target(target[TARGET_KEY], folder), arguments_of(target, folder)
-    check_keywords(target[TARGET_KEY], arguments, keywords_of(function, 1))
-    module.__dict__["forward"] = _LocalCompute(module, module.forward, partial(function, **arguments))
-
-
-class _LocalCompute:
-    """From inside the function, `module.forward` is the module's own."""
-
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], function: Callable[..., Any]) -> None:
-        self.module, self.forward, self.function = module, forward, function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outer, self.module.__dict__["forward"] = self.module.forward, self.forward
-        try:
-            return self.function(self.module, *args, **kwargs)
-        finally:
-            self.module.__dict__["forward"] = outer

@@ -9,6 +9,7 @@ from typing import Any
 from autopar.config.overrides import TARGET_KEY, DtypeScheme
 from autopar.errors import AutoparError, InputError, one_line, suggest
 from autopar.models.spec import import_beside
+from autopar.modules.calling import constructor_arguments, keywords_of
 from autopar.modules.families import LINEAR, Variant, family_of, is_built_in
 
 SCHEME_KEY = "low_precision_dtype_scheme"
@@ -63,19 +64,6 @@ def _needs_arguments(function: Callable[..., Any]) -> bool:
     except (TypeError, ValueError):
         return True
     return False
-
-
-def keywords_of(function: Callable[..., Any], skipped: int) -> set[str] | None:
-    """None where it takes any."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:
-        return None
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return None
-    return {
-        parameter.name for parameter in parameters[skipped:] if parameter.kind is not parameter.VAR_POSITIONAL
-    }
 
 
 def check_keywords(path: str, given: Mapping[str, Any], known: set[str] | None) -> None:
@@ -159,7 +147,7 @@ class ReplacementTarget:
 
     def _check(self) -> None:
         known = (
-            set() if is_built_in(self.baseline) else keywords_of(import_target(self.variant, self._folder), 1)
+            set() if is_built_in(self.baseline) else keywords_of(import_target(self.variant, self._folder))
         )
         names = {
             name for key, selector in self._family.selectors.items() for name in (key, *selector.aliases)
@@ -191,11 +179,11 @@ class ReplacementTarget:
                 f"{self.baseline} names the scheme {self._tree[SCHEME_KEY]!r}; bind() it before build()"
             )
         variant = import_target(self.variant, self._folder)
-        known = keywords_of(variant, 1)
+        known = keywords_of(variant)
         offered = {k: v for k, v in (self._scheme | self.selectors).items() if known is None or k in known}
-        return call_target(
-            self.variant, variant, module, **offered | arguments_of(self._arguments, self._folder)
-        )
+        stated = offered | arguments_of(self._arguments, self._folder)
+        args, taken = constructor_arguments(variant, module, stated)
+        return call_target(self.variant, variant, *args, **taken | stated)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ReplacementTarget) and repr(self) == repr(other)

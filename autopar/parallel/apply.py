@@ -20,6 +20,7 @@ from autopar.models.spec import ModelSpec, spec_of
 from autopar.parallel.attention import route_attention
 from autopar.parallel.balance import Balancer, balance_coefficient
 from autopar.parallel.blueprint import Blueprint, blueprint_of
+from autopar.parallel.compiling import compile_layer
 from autopar.parallel.data import allocate, shard_states
 from autopar.parallel.deferral import defer_weight_gradients
 from autopar.parallel.experts import spread_experts
@@ -144,7 +145,7 @@ def _split_layer(
         _store_as_stated(stage, layer.kind, layer.path, paths, is_apart=plan.sequence_parallel)
     route_attention(module, running, keeps_scores=job.model.attn_implementation == "eager")
     if job.training.compile:
-        module.__dict__["forward"] = torch.compile(module.forward)
+        compile_layer(module)
     run_as_layer(module, index, running)
 
 

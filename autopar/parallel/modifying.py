@@ -29,6 +29,9 @@ def modify(
         if job.training.lora:
             paths = lora.adapted_paths(model, job.training.lora)
             lora.add_adapters(model, paths, job.training.lora)
+            for path in (path for path in paths if f"{path}.weight" in moved):
+                original = moved[f"{path}.weight"].removesuffix("weight")
+                moved |= {f"{path}.{name}": original + name for name in (lora.DOWN, lora.UP)}
             matched = {
                 f"{path}.base_layer" if path in paths else path: found for path, found in matched.items()
             }

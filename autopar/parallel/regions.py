@@ -172,7 +172,11 @@ class Region:
 
     def _reseed(self, side: int, is_tp_shard: bool) -> None:
         if self.running.blueprint.has_dropout:
-            self.running.reseed(2 * self.site + side + 1, is_tp_shard=is_tp_shard)
+            self._seed_site(side, is_tp_shard)
+
+    @torch.compiler.disable  # compiled code would hold one step's seed
+    def _seed_site(self, side: int, is_tp_shard: bool) -> None:
+        self.running.reseed(2 * self.site + side + 1, is_tp_shard=is_tp_shard)
 
     def _mix(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A recurrence starts afresh with each packed document. Padding lies last, so it needs no mask."""

@@ -19,6 +19,7 @@ from autopar.plan.plan import Plan, plan_of
 from autopar.plan.workload import Workload, workload_of
 from autopar.training.twin_config import Sizes, Tree, shrink_config, without_noise
 from autopar.training.twin_coverage import coverage, reaches_of
+from autopar.training.twin_overrides import RealMatches
 from autopar.training.twin_plan import MOST_RANKS, Counts, layer_choices, least_degrees, with_layers
 
 # Every rank holds fp32 weights and gradients, beside those of the one process that it is compared with.
@@ -67,13 +68,12 @@ def _as_it_is(real: Workload, plan: Plan, config: Tree | None, folder: Path) -> 
 
 def _shrunk(real: Workload, plan: Plan, config: Tree, folder: Path) -> Job:
     outline, counts = _degrees(plan, real.graph, can_shrink=True)
-    faults = []
-    for kept in layer_choices(plan, outline, real.graph):
+    faults, matches = [], RealMatches(real)
+    for kept in layer_choices(plan, outline, real.graph, matches.by_layer()):
         twin_plan = with_layers(plan, outline, kept)
         small = shrink_config(config, _sizes(real, plan, twin_plan, counts, kept))
-        job = with_values(
-            _job(real.job, twin_plan, small, folder), {"training.freeze": _freeze_patterns(real, kept)}
-        )
+        carried = {"training.freeze": _freeze_patterns(real, kept), "plan_overrides": matches.for_twin(kept)}
+        job = with_values(_job(real.job, twin_plan, small, folder), carried)
         try:
             graph = graph_of(job)
             if not (fault := _difference(real.graph, graph, kept)):
@@ -120,6 +120,7 @@ def _job(job: Job, plan: Plan, config: Tree | None, folder: Path) -> Job:
         "data": None,
         "accelerator.async_tp": None,
         "training.compile": None,
+        "model.weights": None,
         "training.precision": "fp32",
         "training.global_batch_size": plan.dp_size * plan.micro_batch_size * micro_batches,
         "training.output_dir": str(folder / "out"),

@@ -132,13 +132,15 @@ def _is_uneven(plan: Plan) -> bool:
     return len(set(plan.pp_split) - {0}) > 1
 
 
-def layer_choices(real: Plan, outline: Plan, graph: ModelGraph) -> list[tuple[int, ...]]:
-    """Sets of real layers that have each kind under each of its recomputation modes, the fewest first.
+def layer_choices(
+    real: Plan, outline: Plan, graph: ModelGraph, overrides: list[str]
+) -> list[tuple[int, ...]]:
+    """Sets of real layers that have each kind under each of its modes and `overrides`, the fewest first.
 
     Where a layer's kind follows from its number, only an unbroken run from the start will do.
     """
     total = len(graph.layers)
-    uses = [(layer.kind, mode) for layer, mode in zip(graph.layers, real.recompute, strict=True)]
+    uses = list(zip((layer.kind for layer in graph.layers), real.recompute, overrides, strict=True))
     needed = {uses.index(use) for use in uses}
     filled = sum(outline.pp_split)
     count = min(max(len(needed), filled + _is_uneven(real), 2), total)

@@ -1,0 +1,43 @@
+"""A job's overrides, carried over to a twin whose layers have other numbers and other widths."""
+
+from typing import Any
+
+import torch
+
+from autopar.models.blocks import is_within, join, relative
+from autopar.models.build import build_model
+from autopar.modules.entries import entries_in_force
+from autopar.modules.matching import paths_by_entry
+from autopar.plan.workload import Workload
+
+
+class RealMatches:
+    """The modules that each override in force names in the real model."""
+
+    def __init__(self, real: Workload) -> None:
+        self.graph, self.entries = real.graph, entries_in_force(real.job, real.conditions)
+        self.paths: list[list[str]] = []
+        if self.entries:
+            with torch.device("meta"):
+                self.paths = paths_by_entry(build_model(real.job), real.job, self.entries)
+
+    def by_layer(self) -> list[str]:
+        """Equal for layers that are overridden alike. Their traces may be equal even where this differs."""
+        return [repr([_inside(paths, layer.path) for paths in self.paths]) for layer in self.graph.layers]
+
+    def for_twin(self, kept: tuple[int, ...]) -> list[dict[str, Any]]:
+        """Each names its modules in full, so the twin's widths decide nothing."""
+        layers = [layer.path for layer in self.graph.layers]
+        towers = [layer.path for layer in self.graph.towers]
+        places = [(layers[place], layers[layer]) for place, layer in enumerate(kept)]
+        places += [(path, path) for path in towers if path.endswith(".0")]
+        entries = []
+        for entry, paths in zip(self.entries, self.paths, strict=True):
+            names = [path for path in paths if not any(is_within(path, layer) for layer in layers + towers)]
+            names += [join(twin, name) for twin, layer in places for name in _inside(paths, layer)]
+            entries += [entry.to_dict() | {"match": names, "when": None}] if names else []
+        return entries
+
+
+def _inside(paths: list[str], layer: str) -> list[str]:
+    return [relative(path, layer) for path in paths if is_within(path, layer)]
