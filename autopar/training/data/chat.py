@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -102,8 +101,13 @@ def _by_stand_in(render: Callable[..., str], messages: _Messages, turn: int, tex
     before, found, after = render(swapped + messages[turn + 1 :]).partition(_STAND_IN)
     if not found:
         raise ValueError(f"it leaves out the content of message {turn + 1}")
-    start = len(commonprefix([text, before]))
-    stop = len(text) - len(commonprefix([text[start:][::-1], after[::-1]]))
-    if closing := commonprefix([render(swapped).partition(_STAND_IN)[2], after]):
-        stop = max(stop, len(text) - len(after) + len(closing))
+    start = _shared_length(text, before)
+    stop = len(text) - _shared_length(text[start:][::-1], after[::-1])
+    if closing := _shared_length(render(swapped).partition(_STAND_IN)[2], after):
+        stop = max(stop, len(text) - len(after) + closing)
     return start, stop
+
+
+def _shared_length(first: str, second: str) -> int:
+    differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
