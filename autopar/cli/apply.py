@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from autopar.cli.codegen import bundle_beside
 from autopar.cli.options import AsJson, JobPath, Sets, Storage, StudyName, print_json
 from autopar.errors import AutoparError, InputError
 
@@ -19,6 +20,9 @@ def apply(
     verifies: Annotated[
         bool, typer.Option("--verify/--no-verify", help="Check the plan's gradients first.")
     ] = True,
+    slurm: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write an sbatch script that trains the plan.")
+    ] = None,
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:
@@ -29,20 +33,27 @@ def apply(
     from autopar.plan.workload import workload_of
     from autopar.report.verification import describe_verification
     from autopar.search.stored import stored_plan
+    from autopar.training.slurm import write_slurm_script
     from autopar.training.verify import Verification, verify
 
     job = autopar.load_job(path, sets or ())
     if output.exists() and output.samefile(path):
         raise InputError(f"-o {output} is the job itself, whose free keys would be lost; name another file")
+    if slurm and slurm.resolve() in (path.resolve(), output.resolve()):
+        raise InputError(f"--slurm {slurm} is the job or the plan; name another file")
     chosen = stored_plan(job, study, storage, rank)
     result = verify(chosen.job) if verifies else Verification(ok=False, reason="--no-verify was given")
     if result.mismatches:
         raise AutoparError(f"{output} was not written. {describe_verification(result)}")
     print(describe_verification(result), file=sys.stderr)
     save_job(chosen.job, output)
+    if slurm:
+        write_slurm_script(chosen.job, output, slurm)
+        print(f"Wrote {slurm}; submit it with sbatch", file=sys.stderr)
+    written = {"path": str(output)} | bundle_beside(output)
     if as_json:
-        print_json(
-            {"path": str(output), "verified": result.ok, "verification": result.to_dict()} | chosen.to_dict()
-        )
+        print_json(written | {"verified": result.ok, "verification": result.to_dict()} | chosen.to_dict())
     else:
         print(f"Wrote {output}: {plan_of(workload_of(chosen.job)).describe()}")
+        if written["bundle"]:
+            print(f"Its code is in {written['bundle']}")

@@ -1,17 +1,16 @@
-import os
-
 from autopar.cli.options import AsJson, JobPath, Sets, print_json
 
 
 def train(path: JobPath, sets: Sets = None, as_json: AsJson = False) -> None:
-    """Train with the job's plan. Starts local ranks, unless it runs under torchrun."""
+    """Train with the job's plan, or resume. Starts local ranks, unless it runs under torchrun."""
     import autopar
 
     job = autopar.load_job(path, sets or ())
+    from autopar.training.launch import is_launched, launched_as
     from autopar.training.loop import train as run
 
     final = run(job)
-    if os.environ.get("RANK", "0") != "0":
+    if is_launched() and launched_as()[0] != 0:
         return
     if as_json:
         print_json({"final": str(final)})

@@ -27,6 +27,7 @@ _PRELOADED = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "autopar.parallel.apply",
+    "autopar.training.loop",
 )
 # The preloaded libraries read these variables on import, so a change needs a new server.
 _READ_ON_IMPORT = ("HF_", "TRANSFORMERS_", "TORCH_", "CUDA_", "XDG_CACHE_HOME", "HOME")

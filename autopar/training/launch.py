@@ -109,6 +109,12 @@ def is_launched() -> bool:
     return is_torchrun or all(_OPEN_MPI_NAMES[name] in os.environ for name in ("RANK", "WORLD_SIZE"))
 
 
+def launched_as() -> tuple[int, int]:
+    """The rank and the world size that the launcher states."""
+    names = {} if "RANK" in os.environ else _OPEN_MPI_NAMES
+    return _number(names.get("RANK", "RANK")), _number(names.get("WORLD_SIZE", "WORLD_SIZE"))
+
+
 @contextmanager
 def joined_group(device: str = "cpu", timeout_s: float = DEFAULT_TIMEOUT_S) -> Iterator["torch.device"]:
     """Join the launcher's process group, and yield this rank's device. An existing group is kept."""

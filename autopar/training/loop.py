@@ -1,67 +1,80 @@
-"""Training a job: the checks before launch, and each rank's loop."""
+"""Training a job: what is checked and fetched once, before any rank loads a weight."""
 
-import json
-import sys
-import time
 import warnings
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
-from autopar.config.files import write_atomically
-from autopar.config.job import Job, folder_of
-from autopar.errors import AutoparWarning, InputError
-from autopar.hardware.catalog import GIB
-from autopar.parallel.apply import device_type, parallelize
+from autopar.codegen.bundle import bundle_of
+from autopar.codegen.spec import as_launched
+from autopar.config.job import Job
+from autopar.cost.estimate import estimate
+from autopar.errors import AutoparError, AutoparWarning, InputError
+from autopar.parallel.apply import device_type
 from autopar.parallel.blueprint import blueprint_of
+from autopar.parallel.mesh import check_world_size
 from autopar.plan.workload import workload_of
 from autopar.training.data import Batches
-from autopar.training.launch import is_launched, joined_group, run_ranks
-from autopar.training.memory import PeakMemory
-from autopar.training.optimizer import build_optimizer
+from autopar.training.feedback import check_tensorboard
+from autopar.training.identity import identity_of
+from autopar.training.launch import is_launched, joined_group, launched_as, run_ranks
+from autopar.training.output import output_folder
+from autopar.training.rank_loop import Prepared, train_rank
+from autopar.training.watchdog import collective_timeout_s
+from autopar.weights.pretrained import downloads, weights_folder
 
 
 def train(job: Job) -> Path:
-    """Returns the folder of the trained model."""
-    blueprint, device = blueprint_of(workload_of(job)), device_type(job)
-    batches = Batches(job, blueprint.vocab_size)
-    if job.data.path is None:
-        warnings.warn("the job states no data.path, so it trains on synthetic tokens", AutoparWarning, stacklevel=2)
+    """Train or resume. Returns the folder of the trained model."""
+    with warnings.catch_warnings():
+        if is_launched() and launched_as()[0] != 0:
+            warnings.simplefilter("ignore", AutoparWarning)
+        prepared = _prepare(job)
+    device, timeout_s = device_type(prepared.job), collective_timeout_s(job.training.timeout_s)
     if is_launched():
-        with joined_group(device):
-            _train_rank(job, batches)
-    elif device != "cpu" and job.cluster.nodes > 1:
-        raise InputError(f"cluster.nodes is {job.cluster.nodes}; start `autopar train` on each node with torchrun")
+        with joined_group(device, timeout_s):
+            stop = train_rank(prepared)
     else:
-        run_ranks(_train_rank, blueprint.plan.devices, job, batches, device=device)
+        stop = run_ranks(train_rank, prepared.world_size, prepared, device=device, timeout_s=timeout_s)[0]
+    if stop:
+        raise AutoparError(stop)
     return output_folder(job) / "final"
 
 
-def output_folder(job: Job) -> Path:
-    return folder_of(job) / job.training.output_dir
+def _prepare(job: Job) -> Prepared:
+    planned, job = job.cluster.devices, as_launched(job)
+    if job.cluster.devices != planned:
+        _warn(f"the world size is {job.cluster.devices}, not the cluster's {planned}, and dp follows it")
+    if device_type(job) != "cpu" and job.cluster.nodes > 1 and not is_launched():
+        raise InputError(
+            f"cluster.nodes is {job.cluster.nodes}; start `autopar train` on each node with torchrun, "
+            "or use the script that `autopar apply --slurm FILE` writes"
+        )
+    check_tensorboard(job.training)
+    modeling = bundle_of(job).to_run() if job.codegen else None
+    blueprint = modeling.blueprint(job) if modeling else blueprint_of(workload_of(job))
+    if is_launched():
+        check_world_size(blueprint.plan, launched_as()[1])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the job states no optimizer")
+        predicted = estimate(job)
+    if not predicted.fits:
+        _warn("this plan is not expected to fit in memory; `autopar estimate` shows why")
+    batches = Batches(job, blueprint.vocab_size)
+    if not (job.data.path or job.data.dataset):
+        _warn("the job states no data.path, so it trains on synthetic tokens")
+    validation = Batches(job, blueprint.vocab_size, validation=True) if job.data.has_validation else None
+    weights = weights_folder(job)
+    return Prepared(
+        job=job,
+        world_size=blueprint.plan.devices,
+        modeling=modeling,
+        batches=batches,
+        validation=validation,
+        identity=identity_of(job, weights, batches.fingerprint),
+        predicted=predicted,
+        is_pretrained=weights is not None,
+        downloads=dict(downloads),
+    )
 
 
-def _train_rank(job: Job, batches: Batches) -> None:
-    model, training = parallelize(job), job.training
-    optimizer, mesh = build_optimizer(job, model), model._mesh
-    memory, metrics = PeakMemory(mesh.device), output_folder(job) / "metrics.jsonl"
-    if mesh.world.rank == 0 and not metrics.exists():
-        write_atomically(metrics, "")
-    for step in range(1, training.steps + 1):
-        batch = batches.at(step - 1, model.dp_rank, model.dp_size)
-        with memory.step():
-            started = time.perf_counter()
-            loss = model.forward_backward(batch)
-            norm = model.clip_grad_norm(training.max_grad_norm)
-            optimizer.step()
-            optimizer.zero_grad()
-            model.update_router_biases()
-        peak = mesh.world.summed(torch.tensor(memory.bytes, device=mesh.device), dist.ReduceOp.MAX).item()
-        record = {"step": step, "loss": loss, "grad_norm": norm}
-        record |= {"step_time_s": time.perf_counter() - started, "peak_memory_gib": peak / GIB}
-        if mesh.world.rank == 0:
-            with metrics.open("a") as file:
-                file.write(json.dumps(record) + "\n")
-            print(f"step {step}/{training.steps}  loss {loss:.4f}  grad norm {norm:.3f}", file=sys.stderr)
-    model.save_pretrained(output_folder(job) / "final")
+def _warn(message: str) -> None:
+    warnings.warn(message, AutoparWarning, stacklevel=3)

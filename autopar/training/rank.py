@@ -30,6 +30,7 @@ _TRACEBACK_FRAMES = 8
 _LINGER_S = 5.0
 
 _is_reading_script = False
+_supervisor: Connection | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Failure:
 
 
 def run_rank(request: Request, rank: int, store: str, supervisor: Connection) -> None:
+    global _supervisor
+    _supervisor = supervisor
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     try:
         _adopt_surroundings(request, rank)
@@ -78,6 +81,16 @@ def run_rank(request: Request, rank: int, store: str, supervisor: Connection) ->
         supervisor.poll(_LINGER_S)
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def abort(error: AutoparError) -> None:
+    """End this rank, local or launched, from a thread other than its main one."""
+    if _supervisor is not None:
+        _report(_supervisor, _failure(error, int(os.environ["RANK"])))
+        threading.Event().wait()
+    with suppress(OSError):
+        os.write(2, f"error: {error}\n".encode())
+    os._exit(error.exit_status)
 
 
 def select_device(device: str, local_rank: int) -> "torch.device":

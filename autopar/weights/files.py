@@ -1,5 +1,6 @@
 """The safetensors files of a folder: read by the slice, and written piece by piece."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -33,6 +34,7 @@ _DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _OPEN_FILES = 2  # a closed file's mapped pages stop counting toward the process's memory
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def has_safetensors(folder: Path) -> bool:
@@ -56,6 +58,21 @@ class Reader:
     def read(self, key: str, index: Index = ()) -> Tensor:
         file = self._open(self._paths[key])
         return file.get_slice(key)[index] if index else file.get_tensor(key)
+
+
+def fingerprint_of(folder: Path) -> str:
+    """Tells sets of weights apart by evenly spaced samples, wherever they lie."""
+    digest = hashlib.sha256()
+    for path in _files_of(folder):
+        try:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        except OSError as error:
+            raise InputError(f"cannot read {path} ({error.strerror}); copy or download it again") from None
+    return digest.hexdigest()[:16]
 
 
 def _files_of(folder: Path) -> list[Path]:

@@ -3,11 +3,25 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from torch import Tensor, nn
 
 from autopar.errors import AutoparError
 from autopar.weights.shards import Index, Shard
+
+_unfilled: ContextVar[frozenset[str]] = ContextVar("unfilled", default=frozenset())
+
+
+@contextmanager
+def left_unfilled(names: Iterable[str]) -> Iterator[None]:
+    """Whatever builds a model in this block neither reads nor draws values for these tensors."""
+    token = _unfilled.set(frozenset(names))
+    try:
+        yield
+    finally:
+        _unfilled.reset(token)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -33,13 +47,13 @@ def by_layer(names: Iterable[str]) -> list[list[str]]:
 
 
 def by_name(model: nn.Module, shards: Iterable[Shard]) -> dict[str, list[Shard]]:
-    """The shards that hold any element, checked against the unsharded model."""
+    """The shards that have any element to fill, checked against the unsharded model."""
     tensors, first = tensors_of(model), first_names(model)
     groups: dict[str, list[Shard]] = {}
     for shard in shards:
         if shard.name not in tensors or tuple(tensors[shard.name].shape) != tuple(shard.shape):
             raise AutoparError(f"the model has no tensor {shard.name} of shape {list(shard.shape)}")
-        if shard.local.numel():
+        if shard.local.numel() and shard.name not in _unfilled.get():
             groups.setdefault(first[shard.name], []).append(shard)
     return groups
 

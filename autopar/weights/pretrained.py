@@ -47,6 +47,9 @@ _TO_UNQUANTISED = (
     "to train from scratch, give its config.json"
 )
 
+# By hub id. Ranks are handed their launcher's, so that a run keeps to one revision and asks the hub once.
+downloads: dict[str, Path] = {}
+
 
 def weights_folder(job: Job) -> Path | None:
     """The folder of the job's weights, downloaded if need be; None if it starts from scratch."""
@@ -71,7 +74,9 @@ def weights_folder(job: Job) -> Path | None:
         raise InputError(
             f"the weights of {source.name} are quantised, and cannot be trained: {_TO_UNQUANTISED}"
         )
-    return _download(source.hub_id) if source.hub_id else source.folder
+    if source.hub_id and source.hub_id not in downloads:
+        downloads[source.hub_id] = _download(source.hub_id)
+    return downloads[source.hub_id] if source.hub_id else source.folder
 
 
 def _download(hub_id: str) -> Path:

@@ -1,9 +1,12 @@
 """The default process group as the weights need it; without one, this process is the only rank."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from autopar.errors import AutoparError
 
 
 def own_rank() -> int:
@@ -36,3 +39,23 @@ def on_first_rank(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size() if own_rank() == 0 else None
     dist.gather_object(value, values, dst=0)
     return values or []
+
+
+def on_every_rank(task: Callable[[], Any]) -> list[Any]:
+    """Every rank's result, on every rank. An expected failure on one is raised on all."""
+    try:
+        own = task()
+    except AutoparError as error:
+        own = error
+    outcomes = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if dist.is_initialized():
+        dist.all_gather_object(outcomes, own)
+    for outcome in outcomes:
+        if isinstance(outcome, AutoparError):
+            raise outcome
+    return outcomes
+
+
+def by_first_rank(task: Callable[[], Any]) -> Any:
+    """Rank 0 alone runs the task. All get its result, or its expected failure."""
+    return on_every_rank(task if own_rank() == 0 else lambda: None)[0]

@@ -1,0 +1,145 @@
+"""A run's checkpoints: written under a hidden name, renamed when complete, and checked before use."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+
+from autopar.errors import AutoparError, InputError
+from autopar.training.feedback import warn
+from autopar.training.identity import Identity
+from autopar.training.manifest import DamagedError, Manifest, checksum_of
+from autopar.weights.distributed import read_shards, write_shards
+from autopar.weights.files import flush_to_disk
+from autopar.weights.ranks import by_first_rank, on_every_rank, own_rank
+from autopar.weights.shards import Shard
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    def load(self, shards: list[Shard]) -> None:
+        try:
+            read_shards(shards, self.folder)
+        except InputError as error:
+            raise InputError(
+                f"{self.folder} belongs to another model or optimizer: {error}. "
+                "Restore the job, or choose another training.output_dir"
+            ) from None
+        except AutoparError as error:
+            raise AutoparError(f"cannot read the checkpoint {self.folder}: {error}") from None
+
+
+class Checkpoints:
+    """Every rank calls each method. The caller holds the output folder's lock."""
+
+    def __init__(self, folder: Path, kept: int) -> None:
+        self._folder, self._kept = folder, kept
+        self._partial, self._removed = folder / ".partial", folder / ".removed"
+        self.steps: list[int] = by_first_rank(self._list)  # oldest first
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:08d}"
+
+    def newest(self, identity: Identity) -> Checkpoint | None:
+        """The newest sound one. Damaged ones after it are set aside."""
+        damaged: dict[int, DamagedError] = {}
+        for step in reversed(self.steps):
+            try:
+                manifest = by_first_rank(partial(Manifest.read, self.path(step)))
+                identity.check(manifest.identity, self.path(step))
+                on_every_rank(partial(_check_files, self.path(step), manifest))
+            except DamagedError as error:
+                damaged[step] = error
+                continue
+            for other, damage in damaged.items():
+                aside = by_first_rank(partial(self._set_aside, other))
+                warn(f"the checkpoint of step {other} is damaged ({damage}), and was moved to {aside}")
+                self.steps.remove(other)
+            return Checkpoint(self.path(step), manifest)
+        if damaged:
+            raise InputError(
+                f"every checkpoint in {self._folder} is damaged (in the newest, {damaged[max(damaged)]}); "
+                "restore one, or start again in another training.output_dir"
+            )
+        return None
+
+    def save(self, manifest: Manifest, shards: list[Shard]) -> None:
+        try:
+            by_first_rank(self._clear)
+            write_shards(shards, self._partial)
+            checksums = {name: crc for own in on_every_rank(self._own_checksums) for name, crc in own.items()}
+            by_first_rank(partial(self._commit, manifest, checksums))
+        except AutoparError as error:
+            by_first_rank(partial(shutil.rmtree, self._partial, ignore_errors=True))
+            raise AutoparError(
+                f"cannot write the checkpoint of step {manifest.step} in {self._folder}: {error}. "
+                f"{self.way_back()}; free some space, and run the same command"
+            ) from None
+        self.steps.append(manifest.step)
+
+    def prune(self) -> None:
+        """Not collective. A kill leaves no part of a checkpoint under a checkpoint's name."""
+        old, self.steps = self.steps[: -self._kept], self.steps[-self._kept :]
+        for step in old if own_rank() == 0 else ():
+            with suppress(OSError):  # the user may have taken it away
+                self.path(step).rename(self._removed)
+                shutil.rmtree(self._removed)
+
+    def way_back(self) -> str:
+        return (
+            f"The last checkpoint, {self.path(self.steps[-1])}, is kept" if self.steps else "None was written"
+        )
+
+    def _list(self) -> list[int]:
+        with _plain_errors(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            self._clear()
+            names = [path.name for path in self._folder.iterdir()]
+        steps = {int(match[1]) for name in names if (match := re.fullmatch(r"step-([0-9]+)", name))}
+        return sorted(step for step in steps if self.path(step).name in names)
+
+    def _clear(self) -> None:
+        for stale in (self._partial, self._removed):
+            shutil.rmtree(stale, ignore_errors=True)
+
+    def _set_aside(self, step: int) -> Path:
+        aside = self.path(step).with_suffix(".damaged")
+        shutil.rmtree(aside, ignore_errors=True)
+        with _plain_errors(aside):
+            return self.path(step).rename(aside)
+
+    def _own_checksums(self) -> dict[str, int | None]:
+        """Of the files that this rank wrote, which its node still has in memory."""
+        paths = list(self._partial.glob(f"__{own_rank()}_*"))
+        return {
+            path.name: checksum_of(path) for path in paths + [self._partial / ".metadata"] * (own_rank() == 0)
+        }
+
+    def _commit(self, manifest: Manifest, checksums: dict[str, int]) -> None:
+        with _plain_errors(self._partial):
+            replace(manifest, checksums=checksums).write(self._partial)
+            flush_to_disk([*(self._partial / name for name in checksums), self._partial])
+            self._partial.rename(self.path(manifest.step))
+            flush_to_disk([self._folder])
+
+
+def _check_files(folder: Path, manifest: Manifest) -> None:
+    for name in sorted(manifest.checksums)[own_rank() :: dist.get_world_size()]:
+        if (found := checksum_of(folder / name)) != manifest.checksums[name]:
+            raise DamagedError(f"{name} is {'missing' if found is None else 'not what was written'}")
+
+
+@contextmanager
+def _plain_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AutoparError(f"{error.filename or path}: {error.strerror}") from None

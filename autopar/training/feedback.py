@@ -1,0 +1,127 @@
+"""What a run tells its user: progress lines, metrics.jsonl and TensorBoard. Only rank 0 speaks."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from autopar.config.job import TrainingSection
+from autopar.cost.estimate import Estimate
+from autopar.errors import AutoparError, InputError
+from autopar.weights.ranks import own_rank
+
+METRICS_VERSION = 1
+
+
+def say(text: str) -> None:
+    if own_rank() == 0:
+        with suppress(OSError):  # a closed terminal is no reason to lose a run
+            print(text, file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def check_tensorboard(training: TrainingSection) -> None:
+    if training.tensorboard and find_spec("tensorboard") is None:
+        raise InputError("training.tensorboard is true, but it is not installed; run pip install tensorboard")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    step: int
+    loss: float
+    grad_norm: float
+    step_time_s: float
+    peak_memory_gib: float
+    data_time_s: float
+    lr: float
+    slowed: bool  # by counting memory, compiling or filling caches
+    loss_scale: float | None = None
+    validation_loss: float | None = None
+
+
+class Feedback:
+    def __init__(self, folder: Path, training: TrainingSection, predicted: Estimate, start: int) -> None:
+        """Forgets the steps after `start`, which will be taken again."""
+        self._path, self._training, self._predicted = folder / "metrics.jsonl", training, predicted
+        self._board: Any = None
+        if own_rank() != 0:
+            return
+        with self._writing():
+            with self._path.open("a+b") as file:
+                file.seek(0)
+                file.truncate(sum(map(len, _lines_up_to(file, start))))
+            if training.tensorboard:
+                from torch.utils.tensorboard import SummaryWriter
+
+                self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1)
+
+    def record(self, record: StepRecord) -> None:
+        if own_rank() != 0:
+            return
+        speed = self._predicted.step_time_s / (record.step_time_s + record.data_time_s)
+        row = {key: value for key, value in vars(record).items() if value is not None}
+        row |= {"tokens_per_s": self._predicted.tokens_per_s * speed, "mfu": self._predicted.mfu * speed}
+        finite = {key: value for key, value in row.items() if math.isfinite(value)}
+        with self._writing():
+            with self._path.open("a") as file:
+                file.write(json.dumps(dict.fromkeys(row) | finite | {"version": METRICS_VERSION}) + "\n")
+            for key in finite.keys() - {"step", "slowed"} if self._board else ():
+                self._board.add_scalar(key, finite[key], record.step)
+        say(self._progress(row))
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that none is ahead of the metrics."""
+        if own_rank() == 0:
+            with self._writing(), self._path.open("a") as file:
+                os.fsync(file.fileno())
+                if self._board:
+                    self._board.flush()
+
+    def close(self) -> None:
+        if self._board:
+            with suppress(OSError):
+                self._board.close()
+
+    def _progress(self, row: dict[str, Any]) -> str:
+        predicted = self._predicted
+        parts = [
+            f"step {row['step']}/{self._training.steps}",
+            f"loss {row['loss']:.4f}",
+            f"grad norm {row['grad_norm']:.3f}",
+            f"{row['tokens_per_s']:,.0f} tokens/s (predicted {predicted.tokens_per_s:,.0f})",
+            f"MFU {row['mfu']:.1%} ({predicted.mfu:.1%})",
+            f"memory {row['peak_memory_gib']:.3g} GiB ({predicted.peak_memory_gib:.3g})",
+        ]
+        if "validation_loss" in row:
+            parts.append(f"validation loss {row['validation_loss']:.4f}")
+        if row.get("loss_scale", 1) > 1 and not math.isfinite(row["grad_norm"]):
+            parts.append(f"skipped: overflow at loss scale {row['loss_scale']:g}")
+        return "  ".join(parts)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise AutoparError(
+                f"cannot write {error.filename or self._path}: {error.strerror}. "
+                "The checkpoints are kept; put that right, and run the same command"
+            ) from None
+
+
+def _lines_up_to(lines: Iterator[bytes], step: int) -> Iterator[bytes]:
+    for line in lines:
+        with suppress(ValueError, KeyError, TypeError):
+            if json.loads(line)["step"] > step:
+                return
+        if line.endswith(b"\n") and step:  # a kill may have cut the last one short
+            yield line

@@ -1,0 +1,72 @@
+"""What makes two runs the same run, so that one may resume the other. No plan is part of it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autopar.config.job import Job
+from autopar.errors import InputError
+from autopar.models.source import source_of
+from autopar.weights.files import fingerprint_of
+
+_FIXED_TRAINING = {"seq_len", "global_batch_size", "seed", "freeze", "lora"}
+_FREE_TRAINING = {"precision", "max_grad_norm", "router_bias_rate", "low_precision"}
+_INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path", "use_cache")
+_MOST_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Values by dotted key. A change in `fixed` is refused, and one in `free` is pointed out."""
+
+    fixed: dict[str, Any]
+    free: dict[str, Any]
+
+    def check(self, saved: "Identity", folder: Path) -> None:
+        if changes := _changes(saved.fixed, self.fixed):
+            raise InputError(
+                f"{folder} belongs to another run: {changes}. Restore that, or choose another "
+                "training.output_dir; to start from a trained model, name its final folder as the model"
+            )
+
+    def changes_since(self, saved: "Identity") -> str:
+        return _changes({key: saved.free.get(key, value) for key, value in self.free.items()}, self.free)
+
+
+def identity_of(job: Job, weights: Path | None, data_fingerprint: str) -> Identity:
+    config = ({} if job.model.name else source_of(job.model).config) | job.model.config_overrides
+    fixed = {
+        "model": {
+            "name": job.model.name,
+            "config": {key: value for key, value in config.items() if key not in _INCIDENTAL_CONFIG},
+        },
+        "training": job.training.model_dump(mode="json", include=_FIXED_TRAINING),
+        "optimizer": {"name": job.optimizer.name},
+        "data": {"shuffle": job.data.shuffle, "packing": job.data.packing},
+        "the fingerprint of the pretrained weights": weights and fingerprint_of(weights),
+        "the fingerprint of the data": data_fingerprint,
+    }
+    free = {
+        "training": job.training.model_dump(mode="json", include=_FREE_TRAINING),
+        "optimizer": job.optimizer.model_dump(mode="json", exclude={"name"}),
+    }
+    # As they come back from a file; a config may hold an infinity, which JSON has no number for.
+    return Identity(*(_flat(json.loads(json.dumps(tree), parse_constant=str)) for tree in (fixed, free)))
+
+
+def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in tree.items():
+        values |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return values
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
+    changes = [
+        f"{key} was {json.dumps(old.get(key))[:60]} and is {json.dumps(new.get(key))[:60]}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+    more = [f"and {len(changes) - _MOST_SHOWN} more"] if len(changes) > _MOST_SHOWN else []
+    return "; ".join(changes[:_MOST_SHOWN] + more)

@@ -1,0 +1,67 @@
+"""The file that says which step of which run a checkpoint, or a trained model, holds."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autopar.config.files import write_atomically
+from autopar.errors import AutoparError, InputError
+from autopar.training.identity import Identity
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "autopar.json"
+
+
+class DamagedError(AutoparError):
+    """A file is missing, or is not what was written."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    identity: Identity
+    scalars: dict[str, Any] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)  # CRC-32, by file
+
+    def write(self, folder: Path) -> None:
+        tree = {"version": FORMAT_VERSION} | asdict(self)
+        write_atomically(
+            folder / MANIFEST_FILE, json.dumps(tree | {"checksum": _own_checksum(tree)}, indent=1)
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            tree = json.loads((folder / MANIFEST_FILE).read_bytes())
+            is_newer, stated = tree["version"] > FORMAT_VERSION, tree.pop("checksum", None)
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            raise DamagedError(f"{MANIFEST_FILE} is missing or unreadable") from None
+        except OSError as error:
+            raise InputError(f"cannot read {folder / MANIFEST_FILE}: {error.strerror}") from None
+        if is_newer:
+            raise InputError(
+                f"{folder} has format {tree['version']}, and this autopar reads {FORMAT_VERSION}; upgrade it"
+            )
+        if stated != _own_checksum(tree):
+            raise DamagedError(f"{MANIFEST_FILE} is not what was written")
+        return cls(tree["step"], Identity(**tree["identity"]), tree["scalars"], tree["checksums"])
+
+
+def _own_checksum(tree: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(tree).encode())
+
+
+def checksum_of(path: Path) -> int | None:
+    """None for a missing file."""
+    checksum = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise AutoparError(f"cannot read {path}: {error.strerror}") from None
+    return checksum

@@ -1,0 +1,87 @@
+"""The output folder: who may write there, and where a run starts."""
+
+import errno
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from autopar.config.job import Job, folder_of
+from autopar.errors import InputError
+from autopar.training.feedback import warn
+from autopar.training.identity import Identity
+from autopar.training.manifest import DamagedError, Manifest
+from autopar.weights.ranks import by_first_rank, on_every_rank, own_rank
+
+_LOCK_FILE = ".lock"
+_DYING_RUN_S = 2.0
+_NETWORK_LAG_S = 30.0
+
+
+def output_folder(job: Job) -> Path:
+    return folder_of(job) / job.training.output_dir
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Collective. The system holds the lock for rank 0, so a killed run leaves none behind."""
+    with ExitStack() as stack:
+        by_first_rank(partial(_lock, folder, stack))
+        on_every_rank(partial(_check_is_shared, folder))
+        yield
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context((folder / _LOCK_FILE).open("a"))
+    except OSError as error:
+        raise InputError(f"cannot write to training.output_dir {folder}: {error.strerror}") from None
+    deadline = time.monotonic() + _DYING_RUN_S
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.EACCES):
+                return warn(f"{folder} cannot be locked ({error.strerror}); start no other run there")
+        time.sleep(0.1)
+    raise InputError(f"another run is writing to {folder}; stop it, or choose another training.output_dir")
+
+
+def _check_is_shared(folder: Path) -> None:
+    deadline = time.monotonic() + _NETWORK_LAG_S
+    while not (folder / _LOCK_FILE).exists():
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"rank {own_rank()} does not see rank 0's {folder}; "
+                "put training.output_dir on a file system that all nodes share"
+            )
+        time.sleep(0.5)
+
+
+def is_finished(final: Path, identity: Identity, steps: int, has_checkpoints: bool) -> bool:
+    """Whether `final` is this job's result. A trained model that no checkpoint leads to is never replaced."""
+    with suppress(DamagedError):
+        manifest = Manifest.read(final)
+        identity.check(manifest.identity, final)
+        check_steps(steps, manifest.step, final)
+        if manifest.step == steps:
+            if changes := identity.changes_since(manifest.identity):
+                warn(f"the run has finished, so these changes have no effect: {changes}")
+            return True
+    if not has_checkpoints and final.is_dir() and any(final.iterdir()):
+        raise InputError(
+            f"{final} exists, and there is no checkpoint to go on from; "
+            "move it away, or choose another training.output_dir"
+        )
+    return False
+
+
+def check_steps(steps: int, reached: int, folder: Path) -> None:
+    if reached > steps:
+        raise InputError(
+            f"training.steps is {steps}, but {folder} is at step {reached}; "
+            "raise it, or choose another training.output_dir"
+        )

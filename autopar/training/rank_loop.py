@@ -1,0 +1,195 @@
+"""Each rank's loop: resume, step, validate, save, and stop together."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+
+from autopar.codegen.modeling import Modeling
+from autopar.config.job import Job
+from autopar.cost.estimate import Estimate
+from autopar.hardware.catalog import GIB
+from autopar.parallel.apply import parallelize
+from autopar.parallel.mesh import Mesh
+from autopar.training.checkpoints import Checkpoint, Checkpoints
+from autopar.training.data import Batches
+from autopar.training.feedback import Feedback, StepRecord, say, warn
+from autopar.training.identity import Identity
+from autopar.training.manifest import Manifest
+from autopar.training.memory import PeakMemory
+from autopar.training.output import check_steps, claimed, is_finished, output_folder
+from autopar.training.rank import abort
+from autopar.training.state import TrainingState, restored_names
+from autopar.training.watchdog import Watchdog, collective_timeout_s
+from autopar.weights.fill import left_unfilled
+from autopar.weights.pretrained import downloads
+from autopar.weights.ranks import by_first_rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    job: Job
+    world_size: int
+    modeling: Modeling | None
+    batches: Batches
+    validation: Batches | None
+    identity: Identity
+    predicted: Estimate
+    is_pretrained: bool
+    downloads: dict[str, Path]
+
+
+def train_rank(run: Prepared) -> str | None:
+    """Why the run stopped before its end, if it did."""
+    downloads.update(run.downloads)
+    training, folder = run.job.training, output_folder(run.job)
+    watchdog = Watchdog(training.timeout_s, abort)
+    with watchdog.watching(), claimed(folder):
+        checkpoints, final = Checkpoints(folder / "checkpoints", training.checkpoints_kept), folder / "final"
+        if by_first_rank(lambda: is_finished(final, run.identity, training.steps, bool(checkpoints.steps))):
+            say(f"This run has finished its {training.steps} steps; raise training.steps to continue it")
+            return None
+        checkpoint = checkpoints.newest(run.identity)
+        state, start = _start(run, checkpoint), checkpoint.manifest.step if checkpoint else 0
+        with closing(Feedback(folder, training, run.predicted, start)) as feedback, _sigterm() as is_asked:
+            if stop := _Loop(run, state, checkpoints, feedback, watchdog, start).run(is_asked):
+                return stop
+        checkpoints.prune()
+        watchdog.expect("saving the trained model", is_slow=True)
+        state.model.save_pretrained(final)
+        by_first_rank(lambda: Manifest(training.steps, run.identity).write(final))
+    return None
+
+
+def _start(run: Prepared, checkpoint: Checkpoint | None) -> TrainingState:
+    job = run.job
+    if checkpoint:
+        check_steps(job.training.steps, checkpoint.manifest.step, checkpoint.folder)
+        if changes := run.identity.changes_since(checkpoint.manifest.identity):
+            warn(f"the run goes on with other settings: {changes}")
+        say(f"Resuming after step {checkpoint.manifest.step}, from {checkpoint.folder}")
+    with left_unfilled(restored_names(checkpoint)):
+        model = run.modeling.build(job) if run.modeling else parallelize(job)
+    _outlast_watchdog(model._mesh, job.training.timeout_s)
+    state = TrainingState(job, model, run.is_pretrained)
+    if checkpoint:
+        state.restore(checkpoint)
+    return state
+
+
+def _outlast_watchdog(mesh: Mesh, timeout_s: float) -> None:
+    """A mesh's groups have PyTorch's own timeout, which names no rank."""
+    meshes = (mesh.named, mesh.states, mesh.expert_states)
+    for group in filter(
+        None, [mesh.ep.group, *(group for each in meshes for group in each.get_all_groups())]
+    ):
+        group.set_timeout(timedelta(seconds=collective_timeout_s(timeout_s)))
+
+
+@contextmanager
+def _sigterm() -> Iterator[list[int]]:
+    """A list that SIGTERM adds to."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+    try:
+        yield received
+    finally:
+        # Whoever sent one may send another, while the ranks are leaving anyway.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if received else previous or signal.SIG_DFL)
+
+
+@dataclass
+class _Loop:
+    prepared: Prepared
+    state: TrainingState
+    checkpoints: Checkpoints
+    feedback: Feedback
+    watchdog: Watchdog
+    start: int
+
+    def run(self, sigterms: list[int]) -> str | None:
+        training, memory = self.prepared.job.training, PeakMemory(self.state.model._mesh.device)
+        for step in range(self.start + 1, training.steps + 1):
+            record = self._step(step, memory)
+            may_overflow = (record.loss_scale or 1) > 1
+            if not math.isfinite(record.loss) or not (math.isfinite(record.grad_norm) or may_overflow):
+                self.feedback.record(record)
+                figures = f"loss {record.loss:g}, gradient norm {record.grad_norm:g}"
+                return self._diverged(step, f"the loss or its gradient is not finite ({figures})")
+            self.checkpoints.prune()  # only now is the newest known to give a finite loss
+            is_asked_to_stop = self.state.largest(len(sigterms))[0] > 0 and step < training.steps
+            if self._is_due(step, training.validate_every) and not is_asked_to_stop:
+                record = replace(record, validation_loss=self._validate())
+            self.feedback.record(record)
+            if is_asked_to_stop or self._is_due(step, training.checkpoint_every):
+                self.watchdog.expect(f"the checkpoint of step {step}", is_slow=True)
+                if not self.state.is_finite():
+                    return self._diverged(step, "the update left weights that are not finite")
+                by_first_rank(self.feedback.flush)
+                self.checkpoints.save(
+                    Manifest(step, self.prepared.identity, self.state.scalars()), self.state.shards()
+                )
+                say(f"Saved {self.checkpoints.path(step)}")
+            if is_asked_to_stop:
+                self.checkpoints.prune()
+                return (
+                    f"stopped by SIGTERM after step {step} of {training.steps}, which is saved in "
+                    f"{self.checkpoints.path(step)}; the same command resumes"
+                )
+        return None
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step == self.prepared.job.training.steps or (every > 0 and step % every == 0)
+
+    def _step(self, step: int, memory: PeakMemory) -> StepRecord:
+        state, model = self.state, self.state.model
+        is_slowed, scale = step - self.start <= PeakMemory.COUNTED_STEPS, state.scaler.scale
+        self.watchdog.expect(f"step {step}", is_slow=is_slowed and self.prepared.job.training.compile)
+        started = time.perf_counter()
+        batch = self.prepared.batches.at(step - 1, model.dp_rank, model.dp_size)
+        data_s = time.perf_counter() - started
+        with memory.step():
+            loss, norm = state.take_step(step - 1, batch)
+        peak_bytes, data_s = state.largest(memory.bytes, data_s)  # which also waits for the device
+        return StepRecord(
+            step=step,
+            loss=loss,
+            grad_norm=norm,
+            step_time_s=max(time.perf_counter() - started - data_s, 1e-9),
+            peak_memory_gib=peak_bytes / GIB,
+            data_time_s=data_s,
+            lr=state.optimizer.rate(step - 1),
+            slowed=is_slowed,
+            loss_scale=scale if state.scales_loss else None,
+        )
+
+    def _validate(self) -> float | None:
+        """The mean over the tokens of all batches."""
+        batches, model = self.prepared.validation, self.state.model
+        if batches is None:
+            return None
+        total, tokens = 0.0, 0
+        for index in range(min(len(batches), self.prepared.job.training.validation_steps or len(batches))):
+            self.watchdog.expect("validation", is_slow=index == 0 and self.prepared.job.training.compile)
+            batch = batches.at(index, model.dp_rank, model.dp_size)
+            count = int(model._prepare(batch)[1])
+            total, tokens = total + model.evaluate(batch) * count, tokens + count
+        return total / tokens if tokens else math.nan
+
+    def _diverged(self, step: int, fault: str) -> str:
+        steps = self.checkpoints.steps
+        kept = self.checkpoints.way_back() if steps else "There is no checkpoint yet"
+        if len(steps) > 1 and steps[-1] == step - 1:
+            kept += f" (its weights gave this step; remove it to go back to step {steps[-2]})"
+        return (
+            f"at step {step} {fault}, so the run stops. {kept}; "
+            "lower optimizer.lr, or look at that step's data, and run the same command"
+        )

@@ -1,0 +1,82 @@
+"""All that changes as a rank trains, and one step of it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from autopar.config.job import Job
+from autopar.parallel.model import ParallelModel
+from autopar.training.checkpoints import Checkpoint
+from autopar.training.optimizer import LossScaler, build_optimizer
+from autopar.weights.distributed import stored_names
+from autopar.weights.shards import Shard
+
+_MODEL, _OPTIMIZER = "model.", "optimizer."
+
+
+def restored_names(checkpoint: Checkpoint | None) -> list[str]:
+    """The model's tensors that the checkpoint will fill."""
+    names = stored_names(checkpoint.folder) if checkpoint else ()
+    return [name.removeprefix(_MODEL) for name in names if name.startswith(_MODEL)]
+
+
+class TrainingState:
+    def __init__(self, job: Job, model: ParallelModel, is_pretrained: bool) -> None:
+        self.model, self.optimizer, self.scaler = model, build_optimizer(job, model), LossScaler(job)
+        self.scales_loss = job.training.precision == "fp16"
+        self._max_grad_norm, self._is_pretrained = job.training.max_grad_norm, is_pretrained
+
+    def take_step(self, step: int, batch: dict[str, Tensor]) -> tuple[float, float]:
+        """The loss and the gradient norm. Unless both are finite, the weights stay. `step` counts from 0."""
+        model, scale = self.model, self.scaler.scale
+        loss = model.forward_backward(batch, loss_scale=scale)
+        if scale != 1:
+            model._scale_gradients(1 / scale)
+        norm = model.clip_grad_norm(self._max_grad_norm)
+        if math.isfinite(loss) and math.isfinite(norm):
+            self.optimizer.step(step)
+        self.optimizer.zero_grad()
+        self.scaler.update(math.isfinite(norm))
+        model.update_router_biases()
+        return loss, norm
+
+    def shards(self) -> list[Shard]:
+        """Without what the same job gets again anyway: constant buffers, and frozen pretrained weights."""
+        persistent = self.model._skeleton.state_dict()
+
+        def is_stored(shard: Shard) -> bool:
+            if isinstance(shard.tensor, nn.Parameter):
+                return shard.tensor.requires_grad or not self._is_pretrained
+            return shard.name in persistent
+
+        own = {_MODEL: filter(is_stored, self.model._shards), _OPTIMIZER: self.optimizer.state_shards()}
+        return [
+            replace(shard, name=prefix + shard.name) for prefix, shards in own.items() for shard in shards
+        ]
+
+    def scalars(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.scalars(), "scaler": self.scaler.scalars()}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.load(self.shards())
+        self.optimizer.load_scalars(checkpoint.manifest.scalars["optimizer"])
+        self.scaler.load_scalars(checkpoint.manifest.scalars["scaler"])
+        self.model._running.step = checkpoint.manifest.step  # which seeds dropout
+
+    def is_finite(self) -> bool:
+        """Collective."""
+        trained = [shard.local for shard in self.shards() if isinstance(shard.tensor, nn.Parameter)]
+        is_finite = all(
+            torch.stack(values.aminmax()).isfinite().all() for values in trained if values.numel()
+        )
+        return not self.largest(float(not is_finite))[0]
+
+    def largest(self, *values: float) -> list[float]:
+        """Each value's largest on any rank."""
+        mesh = self.model._mesh
+        own = torch.tensor(values, dtype=torch.float64, device=mesh.device)
+        return mesh.world.summed(own, dist.ReduceOp.MAX).tolist()

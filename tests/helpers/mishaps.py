@@ -1,0 +1,35 @@
+"""A user's module. In the ranks of a run, it brings about the mishap that MISHAP names: "what rank step"."""
+
+import os
+import resource
+import signal
+import time
+
+import torch.distributed as dist
+
+from autopar.training.data import Batches
+
+_at = Batches.at
+
+
+def sleep_for_ever():
+    time.sleep(3600)
+
+
+MISHAPS = {
+    "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "hang": sleep_for_ever,
+    "no-room": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
+}
+
+
+def at(self, step, *ranks):
+    what, rank, when = os.environ.get("MISHAP", "none -1 -1").split()
+    if dist.is_initialized() and (dist.get_rank(), step + 1) == (int(rank), int(when)):
+        MISHAPS[what]()
+    return _at(self, step, *ranks)
+
+
+Batches.at = at
