@@ -188,7 +188,7 @@ def _stacks(layouts: list[Any], bucket_elements: int) -> Iterator[_Stack]:
     tensors: dict[_Key, tuple[tuple[int, ...], list[_Box]]] = {}
     for rank, layout in enumerate(layouts):
         for key, (shape, boxes) in layout.items():
-            tensors.setdefault(key, (shape, []))[1].extend((rank, *box) for box in boxes)
+            tensors.setdefault(key, (shape, []))[1].extend((rank, whole, local) for whole, local in boxes)
     for key, (shape, boxes) in tensors.items():
         if len(shape) == 2:
             yield _Stack(key, shape, boxes)
