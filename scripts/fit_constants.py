@@ -111,9 +111,7 @@ def residual(row: Row, factors: dict[str, float]) -> float:
 
 
 def fit(rows: list[Row]) -> None:
-    found = Fit(
-        SPREADS, lambda index, factors: residual(rows[index], factors), list(range(len(rows))), probes=False
-    )
+    found = Fit(SPREADS, lambda index, factors: residual(rows[index], factors), list(range(len(rows))))
     factors = found.factors(found.best)
     print("Multiply by:", json.dumps({name: round(factor, 3) for name, factor in factors.items()}, indent=1))
     sources = np.array([row.source for row in rows])

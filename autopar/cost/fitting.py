@@ -31,21 +31,22 @@ _TIME: dict[tuple[str, ...], float] = {
     ("launch_s", "kernel_s"): 1.0,
     ("collective_s",): 1.0,
     ("inter_node_latency_s", "intra_node_latency_s"): 1.5,
-    ("contended_hop_s",): 2.5,
+    ("contended_hop_s",): 3.0,
+    ("layer_s",): 3.0,
     ("send_s",): 1.5,
     ("dispatch_s",): 0.8,
     ("exposure",): 0.8,
     ("step_s",): 1.5,
 }
 _MEMORY: dict[tuple[str, ...], float] = {
-    ("activations", "logits", "states"): 0.1,
-    ("activations",): 0.35,
+    ("activations", "logits", "states"): 0.15,
+    ("activations",): 0.15,
     ("logits",): 0.5,
     ("states",): 0.1,
-    ("fixed_gib",): 0.9,
+    ("fixed_gib",): 0.4,
 }
-_FIRST_NOISE, _LEAST_NOISE, _MOST_NOISE = 0.1, 0.015, 0.25  # of a measurement, relative
-_STEPS, _NUDGE, _WIDE = 12, 1e-2, 1.0
+_FIRST_NOISE, _LEAST_NOISE, _MOST_NOISE = 0.1, 0.015, 0.1  # of a measurement, relative
+_STEPS, _NUDGE, _WIDE, _GOOD_FIT = 8, 1e-2, 2.0, 0.05
 _MARGIN = 0.03  # by which a run that ran should fit, and one that did not should not
 
 
@@ -125,7 +126,6 @@ class Fit:
         spreads: dict[tuple[str, ...], float],
         residual: Callable[[int, dict[str, float]], float],
         rows: list[int],
-        probes: bool = True,
     ) -> None:
         self.spreads, self.residual, self.rows = spreads, residual, rows
         self.best, self.noise = np.zeros(len(spreads)), _FIRST_NOISE
@@ -133,9 +133,18 @@ class Fit:
         self.slopes = np.zeros((len(rows), len(spreads)))
         if not np.any(self.found):
             return
-        self._improve()
-        if probes and len(rows) > 2:
-            self._probe()
+        self._descend()
+        # A wait that is too small to matter has no slope, so a poor fit starts again from large ones.
+        is_wide = np.array(list(spreads.values())) >= _WIDE
+        if is_wide.any() and self.noise > _GOOD_FIT:
+            first = self.best, self.found, self.slopes
+            self.best = np.where(is_wide, 1.3, self.best)
+            self.found = self._residuals(self.best)
+            self._descend()
+            if self._loss(*first[:2]) < self._loss(self.best, self.found):
+                self.best, self.found, self.slopes = first
+
+    def _descend(self) -> None:
         for _ in range(_STEPS):
             if not self._improve():
                 break
@@ -164,16 +173,6 @@ class Fit:
             unknowns = np.linalg.solve(normal, slopes.T * weights @ (slopes @ self.best - found))
         return unknowns
 
-    def _probe(self) -> None:
-        """A latency too small to matter has no slope, so it is tried at values that do."""
-        for place in (place for place, spread in enumerate(self.spreads.values()) if spread >= _WIDE):
-            start = self.best
-            for unknown in (1.0, 2.0, 3.0):
-                unknowns = np.where(np.arange(len(start)) == place, unknown, start)
-                found = self._residuals(unknowns)
-                if self._loss(unknowns, found) < self._loss(self.best, self.found):
-                    self.best, self.found = unknowns, found
-
     def _improve(self) -> bool:
         nudged = (self._residuals(self.best + _NUDGE * unit) for unit in np.eye(len(self.best)))
         self.slopes = np.column_stack([(residuals - self.found) / _NUDGE for residuals in nudged])
@@ -190,7 +189,7 @@ class Fit:
             found = self._residuals(self.best + share * step)
             if self._loss(self.best + share * step, found) < loss:
                 self.best, self.found = self.best + share * step, found
-                return loss - self._loss(self.best, found) > 0.02
+                return loss - self._loss(self.best, found) > 0.1
         return False
 
     def errors(self, scored: list[int]) -> dict[str, float | None]:

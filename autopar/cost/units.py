@@ -125,8 +125,10 @@ def _times(
     forward_s = total.forward_s + sum(link.forward_s for link in links.values())
     backward_s = total.input_grad_s + total.weight_grad_s + sum(link.backward_s for link in links.values())
     # The host issues kernels ahead of the device, so it shows only where it is the slower.
-    forward_wait_s = np.maximum(total.forward_kernels * launch_s - forward_s, 0)
-    backward_wait_s = np.maximum(total.backward_kernels * launch_s - backward_s, 0)
+    forward_wait_s = np.maximum(total.forward_kernels * launch_s - forward_s, 0) + hardware.efficiency.layer_s
+    backward_wait_s = (
+        np.maximum(total.backward_kernels * launch_s - backward_s, 0) + hardware.efficiency.layer_s
+    )
     resent_s = forward_s - total.forward_s + forward_wait_s
     selective_s = np.minimum(
         total.selective_s + redone_selectively(workload) * resent_s, total.full_s + resent_s

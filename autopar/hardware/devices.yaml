@@ -54,12 +54,12 @@ h100-sxm-80gb:
 h100-96gb-500w:
   source: >-
     torchtitan's benchmark notes: 95 GiB of HBM2e at 2.4 TB/s, capped at 500 W. Its peak is not
-    published; the SXM rates are scaled by the cube root of 500/700 W, as power goes with clock cubed
+    published; these rates, 0.84 of the SXM's, are fitted to those benchmarks
   aliases: []
   kernels: hopper
-  tflops: 884
-  fp8_tflops: 1769
-  fp32_tflops: 60
+  tflops: 830
+  fp8_tflops: 1660
+  fp32_tflops: 56
   memory_gib: 95.0
   reserved_gib: 1.5
   memory_gb_per_s: 2400

@@ -1,43 +1,44 @@
 # How near real kernels and collectives come to a device's nominal figures. The fields are explained
 # in figures.py; docs/cost-model.md gives their origin.
 ampere: &gpu
-  matmul: 0.86
-  fp8_matmul: 0.65
-  attention: 0.66
+  matmul: 0.75
+  fp8_matmul: 0.60
+  attention: 0.48
   tuned_attention: 0.72
   memory: 0.80
-  intra_node: 0.78
-  inter_node: 0.85
-  matmul_ramp: 200
-  softmax_width: 48
+  intra_node: 0.82
+  inter_node: 0.92
+  matmul_ramp: 190
+  softmax_width: 62
   kernel_s: 3.0e-6
   launch_s: 9.0e-6
   intra_node_latency_s: 1.5e-6
   inter_node_latency_s: 5.0e-6
   collective_s: 15.0e-6
-  fabric_decay: 0.03
-  contended_hop_s: 1.0e-6
+  fabric_decay: 0.02
+  contended_hop_s: 2.0e-6
   send_s: 50.0e-6
-  dispatch_s: 500.0e-6
+  layer_s: 20.0e-6
+  dispatch_s: 1.1e-3
   exposure: 1.0
   step_s: 0.01
 hopper:
   <<: *gpu
-  matmul: 0.76
-  attention: 0.42
-  tuned_attention: 0.68
+  matmul: 0.62
+  attention: 0.31
+  tuned_attention: 0.77
 cdna3:
   <<: *gpu
-  matmul: 0.50
-  fp8_matmul: 0.48
-  attention: 0.30
+  matmul: 0.45
+  fp8_matmul: 0.43
+  attention: 0.22
   tuned_attention: 0.40
   intra_node: 0.70
 ascend:
   <<: *gpu
-  matmul: 0.72
-  attention: 0.40
-  tuned_attention: 0.40
+  matmul: 0.56
+  attention: 0.36
+  tuned_attention: 0.36
 cpu:
   matmul: 0.80
   fp8_matmul: 0.80
@@ -56,6 +57,7 @@ cpu:
   fabric_decay: 0.0
   contended_hop_s: 1.0e-6
   send_s: 200.0e-6
+  layer_s: 300.0e-6
   dispatch_s: 50.0e-6
   exposure: 10.0  # the core that computes also moves the bytes
   step_s: 0.001

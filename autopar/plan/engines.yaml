@@ -32,7 +32,7 @@ torch: &fsdp2
   cp_overlap: 0.0
   ep_overlap: 0.0
   pp_overlap: 0.5
-  dp_overlap: 0.9
+  dp_overlap: 0.85
   allocator_slack: 0.06
 torchtitan:
   <<: *fsdp2
@@ -40,6 +40,8 @@ torchtitan:
   replicates_kv_heads: false
   has_async_tp: true
   fused: [norm, activation, routing]
+  async_tp_overlap: 0.62
+  ep_overlap: 0.3
   has_own_models: true
   merges_expert_copies: true
   has_kernel_for_every_mixer: true
@@ -79,9 +81,9 @@ megatron:
   fp8_experts: true
   merges_expert_copies: true
   tp_backward_overlap: 0.8
-  async_tp_overlap: 0.7
+  async_tp_overlap: 0.74
   cp_overlap: 0.8
-  ep_overlap: 0.3
-  pp_overlap: 0.5
-  dp_overlap: 0.9
+  ep_overlap: 0.45
+  pp_overlap: 0.6
+  dp_overlap: 0.92
   allocator_slack: 0.04
