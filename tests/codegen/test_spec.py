@@ -73,7 +73,6 @@ SHAPING = [
     (f"{SCHEMES}.q.weight_format", "int4"),
     ("training.lora", {"rank": 4}),
     ("training.compile", True),
-    ("accelerator.offload", True),
     ("engine", "torchtitan"),
 ]
 IRRELEVANT = st.fixed_dictionaries(
@@ -117,7 +116,7 @@ def test_every_shaping_field_changes_the_signature():
     assert len(found) == len(SHAPING) + 1
     moe = job(tiny("qwen3_moe"), accelerator={"cp_size": 2})
     others = ({}, {"accelerator.ep_size": 2}, {"accelerator.cp_method": "gather_kv"})
-    assert len({signature(moe, values) for values in others}) == 3
+    assert len({signature(moe, values) for values in (*others, {"accelerator.offload": True})}) == 4
 
 
 def test_an_unused_scheme_counts_where_it_brings_an_override_into_force():
