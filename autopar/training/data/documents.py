@@ -106,5 +106,5 @@ def _numbers(
         raise InputError(f"{where}: {key} has {len(values)} items, and input_ids {len(row['input_ids'])}")
     for value in values:
         if type(value) not in (int, float) or not (0 <= value < stop or value == other) or value % 1:
-            raise InputError(f"{where}: {key} has {str(value)[:40]!r}, and takes only {expected}")
+            raise InputError(f"{where}: {key} has {value!r:.40}, and takes only {expected}")
     return np.array(values, dtype=np.int64)
