@@ -1,5 +1,7 @@
 """What real ranks hold, beside what the cost model prices."""
 
+import gc
+
 import pytest
 import torch
 
@@ -59,6 +61,7 @@ def saved_bytes(job):
     batch = {"input_ids": torch.randint(131, (2, 256), generator=torch.Generator().manual_seed(0))}
     stage.register_forward_pre_hook(lambda *_: sizes.append(tensors.live_bytes))
     stage.register_forward_hook(lambda *_: sizes.append(tensors.live_bytes))
+    gc.collect()  # an earlier model that was freed during forward would be taken off the count
     with tensors.counting():
         model.forward_backward(batch)
     return sizes[1] - sizes[0]
