@@ -19,7 +19,7 @@ from autopar.training.launch import is_launched, joined_group, launched_as, run_
 from autopar.training.output import output_folder
 from autopar.training.rank_loop import Prepared, train_rank
 from autopar.training.watchdog import collective_timeout_s
-from autopar.weights.pretrained import downloads, weights_folder
+from autopar.weights.pretrained import weights_folder
 
 
 def train(job: Job) -> Path:
@@ -71,8 +71,7 @@ def _prepare(job: Job) -> Prepared:
         validation=validation,
         identity=identity_of(job, weights, batches.fingerprint),
         predicted=predicted,
-        is_pretrained=weights is not None,
-        downloads=dict(downloads),
+        weights=weights,
     )
 
 

@@ -40,13 +40,13 @@ class Prepared:
     validation: Batches | None
     identity: Identity
     predicted: Estimate
-    is_pretrained: bool
-    downloads: dict[str, Path]
+    weights: Path | None  # the pretrained ones
 
 
 def train_rank(run: Prepared) -> str | None:
     """Why the run stopped before its end, if it did."""
-    downloads.update(run.downloads)
+    if run.weights and not run.job.model.weights:
+        downloads[str(run.job.model.pretrained_model_name_or_path)] = run.weights
     training, folder = run.job.training, output_folder(run.job)
     watchdog = Watchdog(training.timeout_s, abort)
     with watchdog.watching(), claimed(folder):
@@ -76,7 +76,7 @@ def _start(run: Prepared, checkpoint: Checkpoint | None) -> TrainingState:
     with left_unfilled(restored_names(checkpoint)):
         model = run.modeling.build(job) if run.modeling else parallelize(job)
     _outlast_watchdog(model._mesh, job.training.timeout_s)
-    state = TrainingState(job, model, run.is_pretrained)
+    state = TrainingState(job, model, is_pretrained=run.weights is not None)
     if checkpoint:
         state.restore(checkpoint)
     return state

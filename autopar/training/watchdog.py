@@ -46,7 +46,7 @@ class Watchdog:
         # A connection of its own, as the main thread may be blocked in the group's.
         store = world.get_group_store()
         store = store.clone() if is_launched() else store
-        self._store = dist.PrefixStore(f"autopar/{from_first_rank(uuid.uuid4().hex)}", store)
+        self._store: Any = dist.PrefixStore(f"autopar/{from_first_rank(uuid.uuid4().hex)}", store)
         self._timeout_s, self._abort = timeout_s, abort
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         self._watched = threading.get_ident()

@@ -74,9 +74,9 @@ def weights_folder(job: Job) -> Path | None:
         raise InputError(
             f"the weights of {source.name} are quantised, and cannot be trained: {_TO_UNQUANTISED}"
         )
-    if source.hub_id and source.hub_id not in downloads:
-        downloads[source.hub_id] = _download(source.hub_id)
-    return downloads[source.hub_id] if source.hub_id else source.folder
+    if source.hub_id:
+        return downloads.get(source.hub_id) or _download(source.hub_id)
+    return source.folder
 
 
 def _download(hub_id: str) -> Path:
