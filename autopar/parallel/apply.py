@@ -145,7 +145,7 @@ def _split_layer(
         _store_as_stated(stage, layer.kind, layer.path, paths, is_apart=plan.sequence_parallel)
     route_attention(module, running, keeps_scores=job.model.attn_implementation == "eager")
     if job.training.compile:
-        compile_layer(module)
+        compile_layer(module, running.blueprint.blocks[layer.kind])
     run_as_layer(module, index, running)
 
 

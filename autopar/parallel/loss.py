@@ -60,4 +60,5 @@ class _CrossEntropy(torch.autograd.Function):
             chunk = (logits[part] - normaliser[part, None]).exp_()
             chunk.scatter_add_(1, column[part], -is_here[part, None].float())
             torch.mul(chunk, (scale * counts[part])[:, None], out=gradient[part])
+            del chunk  # else it would live beside the next
         return gradient, None, None, None

@@ -4,18 +4,24 @@ from typing import Any
 
 import torch
 
+from autopar.config.job import Job
+from autopar.config.overrides import TARGET_KEY, PlanOverride
 from autopar.models.blocks import is_within, join, relative
 from autopar.models.build import build_model
-from autopar.modules.entries import entries_in_force
+from autopar.modules.entries import entries_in_force, replacement_of
+from autopar.modules.families import LINEAR
 from autopar.modules.matching import paths_by_entry
 from autopar.plan.workload import Workload
+
+_BLOCK_SIZE = 2  # divides a rank's share of every width of a twin
 
 
 class RealMatches:
     """The modules that each override in force names in the real model."""
 
     def __init__(self, real: Workload) -> None:
-        self.graph, self.entries = real.graph, entries_in_force(real.job, real.conditions)
+        self.job, self.graph = real.job, real.graph
+        self.entries = entries_in_force(real.job, real.conditions)
         self.paths: list[list[str]] = []
         if self.entries:
             with torch.device("meta"):
@@ -35,8 +41,17 @@ class RealMatches:
         for entry, paths in zip(self.entries, self.paths, strict=True):
             names = [path for path in paths if not any(is_within(path, layer) for layer in layers + towers)]
             names += [join(twin, name) for twin, layer in places for name in _inside(paths, layer)]
-            entries += [entry.to_dict() | {"match": names, "when": None}] if names else []
+            entries += [_with_small_blocks(self.job, entry) | {"match": names, "when": None}] if names else []
         return entries
+
+
+def _with_small_blocks(job: Job, entry: PlanOverride) -> dict[str, Any]:
+    """tp may not cut a block of elements that share a scale."""
+    found = replacement_of(job, entry)
+    if not (found and found.baseline == LINEAR and found.selectors["block_size"]):
+        return entry.to_dict()
+    smaller = found.selectors | {TARGET_KEY: LINEAR, "block_size": _BLOCK_SIZE}
+    return entry.to_dict() | {"replace_module": smaller}
 
 
 def _inside(paths: list[str], layer: str) -> list[str]:

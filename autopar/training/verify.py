@@ -12,8 +12,9 @@ from autopar.plan.plan import plan_of
 from autopar.plan.workload import workload_of
 
 TOLERANCE = 1e-4
-# Of a lossy variant against itself on one process. A dropped reduction is off by about a half.
-LOSSY_TOLERANCE = 0.15
+# Of a lossy variant against itself on one process: between what a flipped rounding and a dropped
+# reduction do, as scripts/lossy_errors.py measures them.
+LOSSY_TOLERANCE = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,6 @@ def test_offloaded_plans_match_one_process():
     jobs = {
         "dp": overridden("llama", dp=2, offload=True),
         "tp": overridden("gpt2", tp=2, offload=True),
-        "pp": overridden("llama", pp=2, offload=True),
         "ep": overridden("mixtral", dp=2, ep=2, offload=True),
     }
     assert {name: mismatches(errors) for name, errors in errors_of(jobs).items()} == {

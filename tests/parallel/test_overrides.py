@@ -149,9 +149,9 @@ def test_placements_change_the_stored_bytes_as_priced(on_ranks, case):
 
 
 @pytest.mark.parametrize("case", SAVED)
-def test_checkpoints_keep_the_original_names_and_values(on_ranks, tmp_path, case):
-    probe_model((EXACT | LOSSY)[case]).save_pretrained(tmp_path)
-    saved, expected = (load_file(folder / "model.safetensors") for folder in (on_ranks[0] / case, tmp_path))
+def test_checkpoints_keep_the_original_names_and_values(on_ranks, case):
+    saved = load_file(on_ranks[0] / case / "model.safetensors")
+    expected = dict(probe_model((EXACT | LOSSY)[case]).named_parameters())
     assert saved.keys() == expected.keys() and all(torch.equal(saved[k], expected[k]) for k in expected)
 
 
@@ -169,6 +169,7 @@ def test_verify_finds_a_wrong_function_in_one_late_layer():
     assert not wrong.ok and wrong.max_error > 1e-3
 
 
-def test_verify_carries_layer_numbers_and_float8_to_the_twin():
-    found = verify(large({"match": "model.layers.3?.mlp", "params": "replicate"}, precision="fp8"))
+def test_verify_carries_layer_numbers_and_number_formats_to_the_twin():
+    entries = {"match": "model.layers.3?.mlp", "params": "replicate"}, NARROW | {"match": "*.down_proj"}
+    found = verify(large(*entries, precision="fp8", **scheme("fp4_e2m1", block_size=32)))
     assert found.ok and any("lossy" in line for line in found.covered), found
