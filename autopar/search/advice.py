@@ -36,7 +36,7 @@ def no_fit_error(job: Job, frontier: Frontier) -> NoPlanFitsError:
 def _leanest(frontier: Frontier) -> Iterator[tuple[Plan, Estimate]]:
     branch = next(branch for branch in frontier.branches if len(branch.bounds_s) and not branch.refusal)
     assert branch.solver
-    for layout in np.argsort(branch.solver.layout_bounds.tensor_bytes, kind="stable")[:_LAYOUTS_COMPARED]:
+    for layout in branch.solver.by_memory[:_LAYOUTS_COMPARED]:
         for plan in branch.solver.leanest(layout):
             yield plan, price(branch.workload, branch.workload.hardware, plan)
 
@@ -72,6 +72,5 @@ def has_a_fit(job: Job, changes: dict[str, Any]) -> bool:
         branch.solver.solve(layout).plan
         for branch in frontier.branches
         if branch.solver and np.isfinite(branch.bounds_s).any()
-        for layout in np.argsort(branch.solver.layout_bounds.tensor_bytes, kind="stable")[:_TRIALS_FOR_A_FIT]
-        if np.isfinite(branch.bounds_s[layout])
+        for layout in branch.solver.by_memory[:_TRIALS_FOR_A_FIT]
     )

@@ -14,12 +14,13 @@ from autopar.cost.ops import OpCosts
 from autopar.hardware.figures import Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.workload import Workload, workload_of
-from autopar.search.grid import DEGREE_KEYS, LAYOUT_KEYS, Grid, NoLegalPlanError
+from autopar.search.grid import LAYOUT_KEYS, Grid, NoLegalPlanError
 from autopar.search.solver import Solution, Solver
 from autopar.search.space import Space
 from autopar.search.variations import variations_of
 
 TRIAL_KEYS = ("nodes", "overrides", *LAYOUT_KEYS)
+_REFINED_AT_ONCE = 384
 Key = tuple[int, ...]  # a trial's values for TRIAL_KEYS
 
 
@@ -58,8 +59,7 @@ class Branch:
     @cached_property
     def families(self) -> np.ndarray:
         """Equal for near-twins, which lie side by side."""
-        degrees = self.table[:, : len(DEGREE_KEYS)]
-        return np.append(0, (degrees[1:] != degrees[:-1]).any(1).cumsum())[: len(degrees)]
+        return self.solver.grid.families if self.solver else np.zeros(0, int)
 
     @cached_property
     def family_best_s(self) -> np.ndarray:
@@ -71,12 +71,27 @@ class Branch:
 
     @cached_property
     def bounds_s(self) -> np.ndarray:
+        """Quick ones at first, which `refine` replaces."""
         self.is_bounded = True
         try:
-            return self.solver.layout_bounds.time_s if self.solver else np.zeros(0)
+            return self.solver.floors_s() if self.solver else np.zeros(0)
         except NoLegalPlanError as refusal:
             self.refusal = refusal
             return np.full(len(self.table), np.inf)
+
+    @cached_property
+    def is_refined(self) -> np.ndarray:
+        return np.isinf(self.bounds_s)
+
+    def refine(self, most: int | None = None, ceiling_s: float = np.inf) -> None:
+        """The lowest of the quick bounds."""
+        layouts = np.flatnonzero(~self.is_refined & (self.bounds_s <= ceiling_s))
+        layouts = layouts[np.argsort(self.bounds_s[layouts], kind="stable")[:most]]
+        if self.solver and len(layouts):
+            self.bounds_s[layouts] = np.maximum(
+                self.bounds_s[layouts], self.solver.layout_bounds(layouts).time_s
+            )
+            self.is_refined[layouts] = True
 
     def key(self, layout: int) -> Key:
         return (*self.prefix, *self.table[layout].tolist())
@@ -104,9 +119,9 @@ class Candidate(NamedTuple):
     def bound_s(self) -> float:
         return float(self.branch.bounds_s[self.layout])
 
-    def solve(self) -> Solution:
+    def solve(self, *, prices_all: bool = False) -> Solution:
         assert self.branch.solver
-        return self.branch.solver.solve(self.layout)
+        return self.branch.solver.solve(self.layout, prices_all=prices_all)
 
 
 @dataclass(frozen=True)
@@ -201,6 +216,15 @@ class Frontier:
     def _lowest(
         self, is_taken: Callable[[Key], bool], ceiling_s: float, skips_twins: bool
     ) -> Candidate | None:
+        while (found := self._lowest_so_far(is_taken, ceiling_s, skips_twins)) is not None:
+            if found.branch.is_refined[found.layout]:
+                break
+            found.branch.refine(_REFINED_AT_ONCE, ceiling_s)
+        return found
+
+    def _lowest_so_far(
+        self, is_taken: Callable[[Key], bool], ceiling_s: float, skips_twins: bool
+    ) -> Candidate | None:
         lowest = None
         for branch in self.branches:
             if not branch.is_bounded and branch.floor_s > (lowest.bound_s if lowest else ceiling_s):
@@ -218,6 +242,7 @@ class Frontier:
     def untried(self) -> Iterator[Candidate]:
         """Every layout that may fit, whatever its bound."""
         for branch in self.branches:
+            branch.refine()
             for layout in np.flatnonzero(np.isfinite(branch.bounds_s)).tolist():
                 if not branch.is_settled[layout]:
                     yield Candidate(branch, layout)

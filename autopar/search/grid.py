@@ -54,25 +54,37 @@ class Grid:
         stated = self.choices.get("recompute")
         return [modes_by_layer(self.workload, recompute) for recompute in stated] if stated else [None]
 
-    def splits(self, stages: int) -> list[tuple[int, ...]] | None:
+    def splits(self, stages: int) -> tuple[tuple[int, ...], ...] | None:
         stated = self.choices.get("pp_split")
-        return [split.layers for split in stated if len(split.layers) == stages] if stated else None
+        return tuple(split.layers for split in stated if len(split.layers) == stages) if stated else None
 
     @cached_property
-    def _all_points(self) -> tuple[Points, np.ndarray]:
-        columns = self.layouts
+    def families(self) -> np.ndarray:
+        """Equal for near-twins, which lie side by side."""
+        degrees = np.column_stack([self.layouts[key] for key in DEGREE_KEYS])
+        return np.append(0, (degrees[1:] != degrees[:-1]).any(1).cumsum())[: len(degrees)]
+
+    @cached_property
+    def _family_points(self) -> Columns:
+        """Near-twins differ only in how they shard their states, so they share their points."""
+        columns = _rows(self.layouts, np.append(True, np.diff(self.families) > 0))
         for key in _POINT_KEYS:
             columns = self._joined(columns, key)
-        return Points.of(columns), columns["layout"]
+        return columns | {"family": self.families[columns["layout"]]}
 
     def points(self, layouts: np.ndarray) -> tuple[Points, np.ndarray]:
         """Those of these layouts, and the layout of each."""
-        points, owners = self._all_points
-        starts, stops = np.searchsorted(owners, layouts), np.searchsorted(owners, layouts, "right")
-        rows = np.repeat(stops - (stops - starts).cumsum(), stops - starts) + np.arange(
-            (stops - starts).sum()
+        shared, families = self._family_points, self.families[layouts]
+        starts, stops = (np.searchsorted(shared["family"], families, side) for side in ("left", "right"))
+        counts = stops - starts
+        rows, owners = (
+            np.repeat(stops - counts.cumsum(), counts) + np.arange(counts.sum()),
+            np.repeat(layouts, counts),
         )
-        return points.take(rows), owners[rows]
+        columns = {key: shared[key][rows] for key in _POINT_KEYS} | {
+            key: self.layouts[key][owners] for key in LAYOUT_KEYS
+        }
+        return Points.of(columns), owners
 
     def _schedules(self, pp_size: int) -> Schedule:
         """As rows of rivals."""
@@ -82,7 +94,7 @@ class Grid:
                 columns = self._joined(columns, key)
         except NoLegalPlanError:
             return Schedule(np.zeros(0, str), pp_size, np.zeros(0, int))
-        has_split = [self.splits(pp_size * count) != [] for count in columns["pp_virtual_stages"]]
+        has_split = [self.splits(pp_size * count) != () for count in columns["pp_virtual_stages"]]
         return Schedule(columns["pp_schedule"][has_split], pp_size, columns["pp_virtual_stages"][has_split])
 
     def is_schedulable(self, points: Points, schedules: Schedule) -> np.ndarray:
@@ -94,9 +106,9 @@ class Grid:
                 is_legal &= rule.holds(values)
         return is_legal
 
-    def refuse_schedules(self) -> None:
+    def refuse_schedules(self, points: Points) -> None:
         """Say why no point has a schedule."""
-        columns = {name: column[:1000, 0] for name, column in vars(self._all_points[0]).items()}
+        columns = {name: column[:1000, 0] for name, column in vars(points).items()}
         for key in ("pp_schedule", "pp_virtual_stages"):
             columns = self._joined(columns, key)
         stages = int(columns["pp_size"][0] * columns["pp_virtual_stages"][0])

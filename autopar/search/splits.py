@@ -42,6 +42,7 @@ def lists_every_split(layers: int, stages: int) -> bool:
     return comb(layers + 1, stages - 1) <= MOST_LISTED
 
 
+@lru_cache(maxsize=1024)
 def candidate_splits(layers: int, schedule: Schedule) -> Splits:
     """The even split first. Unless all are listed, the ends shrink and the rest stay within a layer."""
     stages = schedule.stages

@@ -39,6 +39,19 @@ class StageSolver:
             return best
         return self._among_all(best.step_time_s * (1 - TOLERANCE) if best else cutoff_s) or best
 
+    def price_listed(self, stated: Splits | None, cutoff_s: float) -> Staging | None:
+        """As `solve`, for a stated stack, by pricing each listed split in full."""
+        pipeline, kinds = self.pipeline, self.pipeline.parts.layer_kinds
+        rows = rank_rows(pipeline.schedule, self.layer_units, kinds, stated)
+        own_s, wait_s = pipeline.times_s(rows.counts)
+        own_s[pipeline.tensor_bytes(rows.rank, rows.counts) > self.limit_bytes] = np.inf
+        times_s = step_s(own_s[rows.row_of], wait_s[rows.row_of])
+        self.plans_priced += len(times_s)
+        if times_s.min() >= cutoff_s:
+            return None
+        nothing_more = np.zeros((pipeline.schedule.ranks, kinds, 2), int)
+        return Staging(float(times_s.min()), rows.splits[times_s.argmin()], nothing_more)
+
     def modes(self, staging: Staging) -> tuple[str, ...]:
         if self.stack:
             return self.stack

@@ -122,7 +122,7 @@ def _every_trial(ledger: Ledger, trials: int | None) -> Iterator[tuple[int, floa
     for candidate in frontier.untried():
         if trials is not None and frontier.tried >= trials:
             break
-        solution = candidate.solve()
+        solution = candidate.solve(prices_all=True)
         ledger.add(candidate, solution)
         frontier.record(candidate, solution)
         if time.monotonic() - synced_at > 0.5:

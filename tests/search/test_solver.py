@@ -59,9 +59,9 @@ def check_at_every_memory(workload, table, layout=0):
     for limit_gib in np.outer(peaks_gib[is_step], (1 - 1e-7, 1 + 1e-7)).ravel():
         hardware = replace(workload.hardware, memory_bytes=limit_gib * GIB, reserved_bytes=0, memory_margin=0)
         solver, best_s = Solver(grid, hardware, ops), times_s[peaks_gib <= limit_gib].min(initial=np.inf)
-        solution, bounds = solver.solve(layout), solver.layout_bounds
+        solution, bounds = solver.solve(layout), solver.layout_bounds(np.arange(len(grid)))
         assert solution.step_time_s == pytest.approx(best_s, rel=1e-8)
-        assert bounds.time_s[layout] <= best_s
+        assert max(bounds.time_s[layout], solver.floors_s()[layout]) <= best_s
         assert bounds.tensor_bytes[layout] * (1 + allocator_slack(workload)) / GIB <= peaks_gib[0] + 1e-9
         if solution.plan:
             again = price(workload, hardware, solution.plan)
