@@ -76,6 +76,8 @@ def training_refusal(workload: Workload) -> str | None:
     reason = graph.refusals.get("train") or (
         "it is not causal" if graph.architecture.endswith("ForMaskedLM") else None
     )
+    if any(parameter.tied_to for kind in graph.kinds for parameter in kind.parameters):
+        reason = reason or "its layers share weights, which FSDP2 cannot gather layer by layer"
     return reason and f"{graph.architecture} can be planned but not trained, because {reason}"
 
 

@@ -1,15 +1,19 @@
 """The ranks as a plan arranges them: pp outermost, then dp, cp and tp. ep reuses the innermost."""
 
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.errors import InputError
 from autopar.parallel.axis import Axis
 from autopar.plan.plan import Plan
 from autopar.plan.sharding import state_groups
+
+_groups: WeakKeyDictionary[Any, dict[tuple[int, int], Any]] = WeakKeyDictionary()  # by world
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,9 @@ def build_mesh(plan: Plan, device: torch.device) -> Mesh:
     check_world_size(plan, dist.get_world_size())
 
     def arranged(**sizes: int) -> DeviceMesh:
-        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        ranks = torch.arange(plan.devices, device="cpu").view(*sizes.values())
+        groups = [_own_group(size, stride) for size, stride in zip(ranks.shape, ranks.stride(), strict=True)]
+        return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=tuple(sizes))
 
     def for_states(on_ep: bool) -> DeviceMesh:
         shards, copies, inner = map(int, state_groups(plan, on_ep))
@@ -51,6 +57,15 @@ def build_mesh(plan: Plan, device: torch.device) -> Mesh:
         ep=_axis(experts, "inner") if plan.ep_size > 1 else Axis(None, 1, 0),
         world=Axis(dist.group.WORLD, dist.get_world_size(), dist.get_rank()),
     )
+
+
+def _own_group(size: int, stride: int) -> Any:
+    """Each group costs threads or device memory and is never freed, so axes over the same ranks share one."""
+    known, key = _groups.setdefault(dist.group.WORLD, {}), (size, stride if size > 1 else 1)
+    if key not in known:
+        members = torch.arange(dist.get_world_size(), device="cpu").view(-1, *key).transpose(1, 2)
+        known[key] = dist.new_subgroups_by_enumeration(members.reshape(-1, size).tolist())[0]
+    return known[key]
 
 
 def _axis(mesh: DeviceMesh, name: str) -> Axis:

@@ -130,13 +130,15 @@ class ParallelModel:
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the whole model for `from_pretrained`; with LoRA, the adapter."""
         job, folder, source = self._job, Path(folder).absolute(), weights_folder(self._job)
+        has_weights, tokenizer = source is not None, Path(job.data.tokenizer or "")
+        source = tokenizer if tokenizer.is_absolute() else source  # its tokenizer files are copied
         # An adapter is of no use without the weights that it was trained on.
         base = folder.with_name(f"{folder.name}-base") if job.training.lora else folder
-        if not (job.training.lora and source):
+        if not (job.training.lora and has_weights):
             shards = [shard for shard in self._shards if not is_adapter(shard.name)]
             save_pretrained(
                 self._skeleton, shards, base, source, self._spec and self._spec.state_dict_adapter
             )
         if job.training.lora:
-            name = (job.model.weights or job.model.pretrained_model_name_or_path) if source else base
+            name = (job.model.weights or job.model.pretrained_model_name_or_path) if has_weights else base
             save_adapters(self._shards, job.training.lora, folder, str(name), source)

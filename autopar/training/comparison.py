@@ -1,6 +1,5 @@
 """A job's loss, gradients and gradient norm on real ranks, beside one plain process's."""
 
-import gc
 import math
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from autopar.codegen.modeling import Modeling
+from autopar.codegen.render import render
 from autopar.config.job import Job
 from autopar.models import lora
 from autopar.modules.entries import entries_in_force, replacement_of
@@ -63,12 +64,14 @@ def _worst_errors(job: Job, batches: list[dict[str, Tensor]], found: list[_Outco
 
 
 def _on_ranks(cases: list[tuple[Job, list[dict[str, Tensor]]]]) -> list[list[_Outcome]]:
-    gc.freeze()  # a full collection would copy every page that a forked rank shares
     return [_on_rank(job, batches) for job, batches in cases]
 
 
 def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
-    parallel = build_parallel_model(job, blueprint_of(workload_of(job)))
+    blueprint = blueprint_of(workload_of(job))
+    if job.codegen:  # so that the generator is checked too; a twin has no bundle of its own
+        blueprint = Modeling(render(job, blueprint)).blueprint(job)
+    parallel = build_parallel_model(job, blueprint)
     fill(parallel, probe_model(job))
     initialise_adapters(parallel._shards, job.training.seed, is_probe=True)
     for stage in parallel._stages:

@@ -5,6 +5,7 @@ ranks the environment and output streams of the first run.
 """
 
 import atexit
+import gc
 import importlib
 import os
 import signal
@@ -103,6 +104,7 @@ def serve(control_fd: int) -> None:
     for name in _PRELOADED:
         with suppress(Exception):  # a rank that needs the module reports the failure
             importlib.import_module(name)
+    gc.freeze()  # a full collection would copy every page that a forked rank shares
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the supervisors
     control = socket.socket(fileno=control_fd)
     while fds := socket.recv_fds(control, 1, 3)[1]:
