@@ -10,6 +10,14 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage
 
 _SENDS_IN_FLIGHT = 2
+_SCHEDULE_NAMES = {
+    "gpipe": "GPipe",
+    "1f1b": "1F1B",
+    "interleaved_1f1b": "Interleaved1F1B",
+    "interleaved_zero_bubble": "InterleavedZeroBubble",
+    "zbv": "ZBVZeroBubble",
+    "dualpipev": "DualPipeV",
+}
 
 
 class LeanStage(PipelineStage):
@@ -89,6 +97,25 @@ def _move_buffers(infos: Any, device: torch.device | str) -> None:
     for info in infos:
         if info.buffer is not None:
             info.buffer = torch.empty(info.buffer.shape, dtype=info.buffer.dtype, device=device)
+
+
+def action_lists(
+    schedule: str, ranks: int, virtual_stages: int, micro_batches: int
+) -> list[list[tuple[str, int]]]:
+    """Each rank's work in order, as a letter and a stage: F, then B, or I and W for its two halves."""
+    from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
+
+    name = _SCHEDULE_NAMES[schedule]
+    return [
+        [
+            (part.computation_type.value, part.stage_index)
+            for action in actions
+            if action
+            for part in action.sub_actions or [action]
+            if part.computation_type.value in ("F", "B", "I", "W")
+        ]
+        for actions in get_schedule_ops(name, ranks, micro_batches, virtual_stages)
+    ]
 
 
 def _parameter_groups(modules: list[Any]) -> Iterator[Any]:

@@ -7,17 +7,18 @@ error with all sources in the fit and with that source left out. docs/accuracy.m
 import csv
 import json
 import sys
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import autopar
-from autopar.cost.estimate import price
-from autopar.cost.fitting import Fit
+from autopar.cost.estimate import rival_prices
+from autopar.cost.fitting import Factors, Fit
 from autopar.hardware.catalog import kernels_of
+from autopar.plan.engines import Engine
 from autopar.plan.plan import Plan, plan_of
 from autopar.plan.workload import Workload, workload_of
 
@@ -79,49 +80,53 @@ def read_rows(folder: Path) -> list[Row]:
     return rows
 
 
-def moved(name: str, value: float, factor: float) -> float:
-    return max(1 - (1 - value) * factor, 0.0) if name.endswith("overlap") else value * factor
-
-
-def changed(figures: Any, owner: str, factors: dict[str, float]) -> Any:
-    values = {
-        name: moved(name, value, factors[f"{owner}.{name}"])
-        for name, value in vars(figures).items()
-        if f"{owner}.{name}" in factors
+def owned(factors: Factors, owner: str, rivals: list[int]) -> Factors:
+    return {
+        key.removeprefix(f"{owner}."): column[rivals]
+        for key, column in factors.items()
+        if key.startswith(f"{owner}.")
     }
-    return replace(figures, **values)
 
 
-@cache
-def with_engine(workload: Workload, engine: Any) -> Workload:
+@lru_cache(maxsize=2048)
+def with_engine(workload: Workload, engine: Engine) -> Workload:
     return replace(workload, engine=engine)
 
 
-def residual(row: Row, factors: dict[str, float]) -> float:
-    workload, hardware = row.workload, row.workload.hardware
-    peak = factors.get(f"{hardware.device}.tflops", 1.0)
-    hardware = replace(
-        hardware,
-        efficiency=changed(hardware.efficiency, kernels_of(hardware.device), factors),
-        flops_per_s=hardware.flops_per_s * peak,
-        fp8_flops_per_s=hardware.fp8_flops_per_s and hardware.fp8_flops_per_s * peak,
-    )
-    workload = with_engine(workload, changed(workload.engine, workload.engine.name, factors))
-    return float(np.log(price(workload, hardware, row.plan).step_time_s / row.step_time_s))
+def residuals(row: Row, factors: Factors) -> np.ndarray:
+    """Rivals that leave the engine the same are priced together."""
+    engine, nominal = row.workload.engine, row.workload.hardware
+    found, by_engine = np.zeros(len(next(iter(factors.values())))), defaultdict(list)
+    for rival in range(len(found)):
+        overlaps = {
+            name: max(1 - (1 - getattr(engine, name)) * factor.item(), 0.0)
+            for name, factor in owned(factors, engine.name, [rival]).items()
+        }
+        by_engine[replace(engine, **overlaps)].append(rival)
+    for changed, rivals in by_engine.items():
+        moved = owned(factors, kernels_of(nominal.device), rivals)
+        figures = {name: getattr(nominal.efficiency, name) * factor for name, factor in moved.items()}
+        peak = owned(factors, nominal.device, rivals).get("tflops", 1.0)
+        hardware = replace(
+            nominal,
+            efficiency=replace(nominal.efficiency, **figures),
+            flops_per_s=nominal.flops_per_s * peak,
+            fp8_flops_per_s=nominal.fp8_flops_per_s and nominal.fp8_flops_per_s * peak,
+        )
+        workload = with_engine(row.workload, changed)
+        found[rivals] = rival_prices(workload, hardware, row.plan, len(rivals), of_memory=False)
+    return np.log(found / row.step_time_s)
 
 
 def fit(rows: list[Row]) -> None:
-    found = Fit(SPREADS, lambda index, factors: residual(rows[index], factors), list(range(len(rows))))
+    found = Fit(SPREADS, lambda index, factors: residuals(rows[index], factors), list(range(len(rows))))
     factors = found.factors(found.best)
     print("Multiply by:", json.dumps({name: round(factor, 3) for name, factor in factors.items()}, indent=1))
     sources = np.array([row.source for row in rows])
     print(f"{'source':16} shipped  refitted  left out")
     for source in dict.fromkeys(sources):
-        without = found.factors(found.solution(sources != source))
-        errors = (
-            np.median([abs(np.expm1(residual(row, chosen))) for row in rows if row.source == source])
-            for chosen in ({}, factors, without)
-        )
+        rivals = found.columns(np.array([0 * found.best, found.best, found.solution(sources != source)]))
+        errors = np.median([abs(np.expm1(residuals(row, rivals))) for row in rows if row.source == source], 0)
         print(f"{source:16}", *(f"{error:8.1%}" for error in errors))
 
 

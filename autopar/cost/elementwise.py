@@ -19,7 +19,8 @@ class Elementwise(Table):
         super().__init__(
             workload, lambda member: [op for op in member.kind.ops if not (op.product or op.core)]
         )
-        self.is_fused = self.row(lambda member, op: is_fused(workload, member, op.fusion), bool)
+        self.is_fused = self.row(lambda member, op: is_fused(workload, member, op), bool)
+        self.has_own_scratch = self.row(lambda _, op: op.zone != LOGITS)  # the loss's is larger
         self.is_redone = np.maximum(
             self.row(lambda _, op: op.fusion == "softmax"), redone_selectively(workload)
         )
@@ -48,7 +49,7 @@ class Elementwise(Table):
             backward_kernels=backward_kernels,
             selective_s=forward_s * self.is_redone,
             full_s=forward_s,
-            scratch_bytes=fused_bytes / width,
+            scratch_bytes=fused_bytes / width * self.has_own_scratch,
         )
         return self.summed(points, work)
 
@@ -59,7 +60,7 @@ class SavedTensors(Table):
         super().__init__(
             workload, lambda member: [item for item in member.kind.saved if item.zone != dropped]
         )
-        self.is_fused = self.row(lambda member, saved: is_fused(workload, member, saved.fusion), bool)
+        self.is_fused = self.row(lambda member, saved: is_fused(workload, member, saved), bool)
         self.is_score = self.row(lambda _, saved: saved.bytes[3] > 0)
         self.share = self.row(self._share)
 

@@ -9,9 +9,10 @@ import numpy as np
 from autopar.config.job import Job
 from autopar.cost.mixing import flops_per_token
 from autopar.cost.parts import MODES, parts_of
-from autopar.cost.points import Points
+from autopar.cost.points import Points, Variants
+from autopar.cost.ranges import error_ranges
 from autopar.cost.ranks import Pipeline, heaviest_mode, layers_by_rank, step_s, with_ends
-from autopar.cost.units import unit_costs
+from autopar.cost.units import UnitCosts, unit_costs
 from autopar.errors import AutoparWarning, InputError
 from autopar.graph.records import evaluate
 from autopar.hardware.calibration import Calibration
@@ -20,6 +21,8 @@ from autopar.hardware.figures import GIB, Hardware
 from autopar.plan.plan import Plan, plan_of
 from autopar.plan.residency import defers_weight_gradients
 from autopar.plan.workload import Workload, workload_of
+
+_IMBALANCES_TRIED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +49,16 @@ class Estimate:
     time_breakdown_s: dict[str, float]
     memory_breakdown_gib: dict[str, float]
     stages: tuple[RankEstimate, ...]
+    basis: str  # of the hardware's figures: nominal, profiled or calibrated
+    # Where four in five measured runs lay.
+    step_time_range_s: tuple[float, float]
+    peak_memory_range_gib: tuple[float, float]
+    # With ep: the busiest rank's tokens over the mean, as assumed and at most. ep_size is the worst possible.
+    expert_imbalance: float | None
+    max_expert_imbalance: float | None  # None too where even a balanced load does not fit
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"stages": [asdict(stage) for stage in self.stages]}
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in asdict(self).items()}
 
 
 def estimate(job: Job, calibration: Calibration | None = None) -> Estimate:
@@ -75,21 +85,56 @@ def allocator_slack(workload: Workload) -> float:
     return 0.0 if workload.hardware.is_cpu else workload.engine.allocator_slack
 
 
-def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
+def pipeline_of(workload: Workload, plan: Plan, units: UnitCosts, point: int = 0) -> Pipeline:
     parts = parts_of(workload)
-    pipeline = Pipeline(
-        unit_costs(workload, hardware, Points.of(vars(plan))),
-        0,
-        plan.schedule,
-        parts,
-        workload.engine,
-        defers_weight_gradients(plan),
-    )
-    rank = np.arange(plan.pp_size)
+    return Pipeline(units, point, plan.schedule, parts, workload.engine, defers_weight_gradients(plan))
+
+
+def counts_of(workload: Workload, plan: Plan) -> np.ndarray:
+    """[rank, i, part, mode]: how many of each unit the rank's i-th stage holds."""
+    parts = parts_of(workload)
     split, layer_units = np.array([plan.pp_split]), parts.units(plan.recompute)
-    counts = with_ends(
-        plan.schedule, rank, layers_by_rank(plan.schedule, split, layer_units, parts.layer_kinds * MODES)[0]
-    )
+    layers = layers_by_rank(plan.schedule, split, layer_units, parts.layer_kinds * MODES)[0]
+    return with_ends(plan.schedule, np.arange(plan.pp_size), layers)
+
+
+def rival_prices(
+    workload: Workload, hardware: Hardware, plan: Plan, rivals: int, of_memory: bool
+) -> np.ndarray:
+    """The step time, or the peak in GiB, on hardware whose figures may be columns of `rivals` rows."""
+    points = Variants.under(plan, np.full(rivals, workload.job.training.expert_imbalance))
+    units, counts = unit_costs(workload, hardware, points), counts_of(workload, plan)
+    pipelines = [pipeline_of(workload, plan, units, point) for point in range(rivals)]
+    if of_memory:
+        return _peak_tensor_bytes(pipelines, counts) * (1 + allocator_slack(workload)) / GIB
+    return np.array([step_s(*pipeline.times_s(counts)) for pipeline in pipelines])
+
+
+def _peak_tensor_bytes(pipelines: list[Pipeline], counts: np.ndarray) -> np.ndarray:
+    return np.array([pipeline.tensor_bytes(np.arange(len(counts)), counts).max() for pipeline in pipelines])
+
+
+def _max_imbalance(imbalances: np.ndarray, peaks: np.ndarray, limit: float) -> float | None:
+    """The peak is convex in the imbalance, so a line between two that were priced errs on the safe side."""
+    order = imbalances.argsort()
+    imbalances, peaks = imbalances[order], peaks[order]
+    if peaks[0] > limit:
+        return None
+    return float(imbalances[-1] if peaks[-1] <= limit else np.interp(limit, peaks, imbalances))
+
+
+def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
+    parts, rank, counts = parts_of(workload), np.arange(plan.pp_size), counts_of(workload, plan)
+    assumed = float(min(workload.job.training.expert_imbalance, plan.ep_size))
+    limit_bytes, most = tensor_limit_bytes(workload, hardware), None
+    if plan.ep_size > 1:
+        imbalances = np.append(assumed, np.geomspace(1, plan.ep_size, _IMBALANCES_TRIED))
+        units = unit_costs(workload, hardware, Variants.under(plan, imbalances))
+        rivals = [pipeline_of(workload, plan, units, point) for point in range(len(imbalances))]
+        most = _max_imbalance(imbalances, _peak_tensor_bytes(rivals, counts), limit_bytes)
+    else:
+        units = unit_costs(workload, hardware, Points.of(vars(plan)))
+    pipeline = pipeline_of(workload, plan, units)
     own_s, wait_s = pipeline.times_s(counts)
     total_s = float(step_s(own_s, wait_s))
     tensors = pipeline.tensor_bytes(rank, counts)
@@ -108,15 +153,13 @@ def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
     fullest = stages[int(tensors.argmax())]
     tokens = workload.global_batch_size * workload.seq_len
     peak = hardware.fp32_flops_per_s if workload.graph.element_bytes == 4 else hardware.flops_per_s
+    time_range_s, memory_range_gib = error_ranges(hardware, total_s, fullest.peak_memory_gib)
     return Estimate(
         step_time_s=total_s,
         tokens_per_s=tokens / total_s,
         mfu=model_flops(workload) / (total_s * plan.devices * peak),
         peak_memory_gib=fullest.peak_memory_gib,
-        fits=bool(
-            tensors.max() <= tensor_limit_bytes(workload, hardware)
-            and host_bytes <= hardware.host_memory_bytes
-        ),
+        fits=bool(tensors.max() <= limit_bytes and host_bytes <= hardware.host_memory_bytes),
         host_memory_gib=host_bytes / GIB,
         usable_memory_gib=hardware.usable_bytes / GIB,
         time_breakdown_s=_time_items(
@@ -124,6 +167,11 @@ def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
         ),
         memory_breakdown_gib=fullest.memory_breakdown_gib,
         stages=stages,
+        basis=hardware.basis,
+        step_time_range_s=time_range_s,
+        peak_memory_range_gib=memory_range_gib,
+        expert_imbalance=assumed if plan.ep_size > 1 else None,
+        max_expert_imbalance=most,
     )
 
 

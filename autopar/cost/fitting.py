@@ -1,5 +1,6 @@
 """Fitting a few physical factors to measured runs, each held near its prior."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +9,19 @@ import numpy as np
 
 from autopar.config.job import Job
 from autopar.config.loading import with_values
-from autopar.cost.estimate import Estimate, price
+from autopar.cost.estimate import rival_prices
 from autopar.errors import InputError
-from autopar.hardware.calibration import ADDED, Calibration, calibrated
+from autopar.hardware.calibration import ADDED, RATES, Calibration, with_factors
+from autopar.hardware.figures import GIB
 from autopar.plan.plan import plan_of
 from autopar.plan.workload import workload_of
 
-_RATES = ("matmul", "fp8_matmul", "attention", "tuned_attention", "memory", "intra_node", "inter_node")
+Factors = dict[str, np.ndarray]  # each a column, with a row for each rival fit
+
 # Each unknown: the factors that it moves, and how far it may be expected to, in logarithms
 # unless it is added. The first lets a single run move every rate together.
 _TIME: dict[tuple[str, ...], float] = {
-    _RATES: 0.3,
+    RATES: 0.3,
     ("matmul", "fp8_matmul"): 0.1,
     ("fp8_matmul",): 0.15,
     ("attention", "tuned_attention"): 0.35,
@@ -27,7 +30,7 @@ _TIME: dict[tuple[str, ...], float] = {
     ("softmax_width",): 0.6,
     ("intra_node",): 0.3,
     ("inter_node",): 0.6,
-    ("fabric_decay",): 1.5,
+    ("fabric_decay",): 0.1,
     ("launch_s", "kernel_s"): 1.0,
     ("collective_s",): 1.0,
     ("inter_node_latency_s", "intra_node_latency_s"): 1.5,
@@ -85,22 +88,20 @@ def calibrate(runs: Iterable[Run]) -> Calibration:
     plans = [plan_of(workload) for workload in workloads]
     device, engine = setups[0]
 
-    def priced(index: int, factors: dict[str, float]) -> Estimate:
-        hardware = calibrated(
-            workloads[index].hardware, Calibration(device=device, engine=engine, factors=factors)
-        )
-        return price(workloads[index], hardware, plans[index])
+    def priced(index: int, factors: Factors, of_memory: bool) -> np.ndarray:
+        hardware, rivals = with_factors(workloads[index].hardware, factors), len(next(iter(factors.values())))
+        return np.asarray(np.log(rival_prices(workloads[index], hardware, plans[index], rivals, of_memory)))
 
-    def time_residual(index: int, factors: dict[str, float]) -> float:
-        return float(np.log(priced(index, factors).step_time_s / (runs[index].step_time_s or 1)))
+    def time_residual(index: int, factors: Factors) -> np.ndarray:
+        return priced(index, factors, of_memory=False) - math.log(runs[index].step_time_s or 1)
 
-    def memory_residual(index: int, factors: dict[str, float]) -> float:
-        run, found = runs[index], priced(index, factors)
+    def memory_residual(index: int, factors: Factors) -> np.ndarray:
+        run, found = runs[index], priced(index, factors, of_memory=True)
         if run.peak_memory_gib:
-            return float(np.log(found.peak_memory_gib / run.peak_memory_gib))
+            return found - math.log(run.peak_memory_gib)
         # Unmeasured, a run still shows on which side of the limit it lay.
-        over = float(np.log(found.peak_memory_gib / max(found.usable_memory_gib, 1e-9)))
-        return min(over - _MARGIN, 0) if run.out_of_memory else max(over + _MARGIN, 0)
+        over = found - math.log(max(workloads[index].hardware.usable_bytes / GIB, 1e-9))
+        return np.minimum(over - _MARGIN, 0) if run.out_of_memory else np.maximum(over + _MARGIN, 0)
 
     timed = [index for index, run in enumerate(runs) if run.step_time_s]
     sized = [index for index, run in enumerate(runs) if run.peak_memory_gib]
@@ -124,12 +125,12 @@ class Fit:
     def __init__(
         self,
         spreads: dict[tuple[str, ...], float],
-        residual: Callable[[int, dict[str, float]], float],
+        residual: Callable[[int, Factors], np.ndarray],
         rows: list[int],
     ) -> None:
         self.spreads, self.residual, self.rows = spreads, residual, rows
         self.best, self.noise = np.zeros(len(spreads)), _FIRST_NOISE
-        self.before = self.found = self._residuals(self.best)
+        self.before = self.found = self._residuals(self.best[None])[:, 0]
         self.slopes = np.zeros((len(rows), len(spreads)))
         if not np.any(self.found):
             return
@@ -139,7 +140,7 @@ class Fit:
         if is_wide.any() and self.noise > _GOOD_FIT:
             first = self.best, self.found, self.slopes
             self.best = np.where(is_wide, 1.3, self.best)
-            self.found = self._residuals(self.best)
+            self.found = self._residuals(self.best[None])[:, 0]
             self._descend()
             if self._loss(*first[:2]) < self._loss(self.best, self.found):
                 self.best, self.found, self.slopes = first
@@ -150,14 +151,20 @@ class Fit:
                 break
 
     def factors(self, unknowns: np.ndarray) -> dict[str, float]:
-        shifts: dict[str, float] = {}
-        for (names, spread), unknown in zip(self.spreads.items(), unknowns.tolist(), strict=True):
-            shifts |= {name: shifts.get(name, 0.0) + spread * unknown for name in names if unknown}
-        return {name: shift if name in ADDED else float(np.exp(shift)) for name, shift in shifts.items()}
+        factors = {name: float(column[0, 0]) for name, column in self.columns(unknowns[None]).items()}
+        return {name: factor for name, factor in factors.items() if factor != (name not in ADDED)}
 
-    def _residuals(self, unknowns: np.ndarray) -> np.ndarray:
-        factors = self.factors(unknowns)
-        return np.array([self.residual(row, factors) for row in self.rows])
+    def columns(self, rivals: np.ndarray) -> Factors:
+        """From `rivals[rival, unknown]`."""
+        shifts: Factors = {}
+        for (names, spread), unknown in zip(self.spreads.items(), rivals.T[..., None], strict=True):
+            shifts |= {name: shifts.get(name, 0.0) + spread * unknown for name in names}
+        return {name: shift if name in ADDED else np.exp(shift) for name, shift in shifts.items()}
+
+    def _residuals(self, rivals: np.ndarray) -> np.ndarray:
+        """[row, rival]. Pricing many rivals at once takes little longer than pricing one."""
+        factors = self.columns(rivals)
+        return np.array([self.residual(row, factors) for row in self.rows]).reshape(-1, len(rivals))
 
     def _loss(self, unknowns: np.ndarray, residuals: np.ndarray) -> float:
         return float(2 * np.sqrt(1 + (residuals / self.noise) ** 2).sum() + unknowns @ unknowns)
@@ -174,8 +181,8 @@ class Fit:
         return unknowns
 
     def _improve(self) -> bool:
-        nudged = (self._residuals(self.best + _NUDGE * unit) for unit in np.eye(len(self.best)))
-        self.slopes = np.column_stack([(residuals - self.found) / _NUDGE for residuals in nudged])
+        nudged = self._residuals(self.best + _NUDGE * np.eye(len(self.best)))
+        self.slopes = (nudged - self.found[:, None]) / _NUDGE
         # The runs' scatter is what the fit cannot predict of a run that it has not seen.
         unseen = [
             self.found[place]
@@ -185,12 +192,13 @@ class Fit:
         scatter = np.median(np.abs(unseen)) if len(unseen) > 2 else _LEAST_NOISE
         self.noise = float(np.clip(scatter, _LEAST_NOISE, _MOST_NOISE))
         step, loss = self.solution() - self.best, self._loss(self.best, self.found)
-        for share in (1, 0.5, 0.2):
-            found = self._residuals(self.best + share * step)
-            if self._loss(self.best + share * step, found) < loss:
-                self.best, self.found = self.best + share * step, found
-                return loss - self._loss(self.best, found) > 0.1
-        return False
+        rivals = self.best + np.array([[1], [0.5], [0.2]]) * step
+        tried = zip(rivals, self._residuals(rivals).T, strict=True)
+        best, found = min(tried, key=lambda pair: self._loss(*pair))
+        gain = loss - self._loss(best, found)
+        if gain > 0:
+            self.best, self.found = best, found
+        return gain > 0.1
 
     def errors(self, scored: list[int]) -> dict[str, float | None]:
         """Medians before the fit, and after one without the run in question, which needs others."""
@@ -198,7 +206,9 @@ class Fit:
         if not places:
             return {"before": None, "after": None}
         held_out = [
-            self.residual(self.rows[place], self.factors(self.solution(np.arange(len(self.rows)) != place)))
+            self.residual(
+                self.rows[place], self.columns(self.solution(np.arange(len(self.rows)) != place)[None])
+            )[0]
             for place in places
         ]
         before, after = (

@@ -61,7 +61,7 @@ class Attentions(_Cores):
         self.reach = self.row(lambda m, op: min(op.core.window or op.core.chunk or m.seq_len, m.seq_len))
         self.drops = self.row(lambda _, op: op.core.dropout, bool)
         self.alters = self.row(lambda _, op: op.core.alters_scores, bool)
-        is_special = self.alters | (self.reach < self.seq_len)
+        is_special = self.alters | (self.reach < self.seq_len) | workload.job.data.packing
         if workload.hardware.is_cpu:
             is_special |= self.drops | (self.key_width != self.value_width)
         self.is_blockwise = is_special & (not workload.engine.has_kernel_for_every_mixer)

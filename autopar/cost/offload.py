@@ -28,6 +28,6 @@ def offloaded(workload: Workload, hardware: Hardware, own: States) -> tuple[Stat
         gather_s=own.gather_s + own.parameter_bytes / link,
         # Each micro-batch's gradient is added to the host's: two reads and a write.
         scatter_s=own.scatter_s + own.gradient_bytes * (1 / link + 3 / HOST_BYTES_PER_S),
-        update_s=own.update_s * max(hardware.achieved_bytes_per_s / HOST_BYTES_PER_S, 1),
+        update_s=own.update_s * np.maximum(hardware.achieved_bytes_per_s / HOST_BYTES_PER_S, 1),
     )
     return staying, moved @ parts_of(workload).totals * hardware.devices_per_node

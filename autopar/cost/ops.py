@@ -8,7 +8,7 @@ import numpy as np
 from autopar.cost.elementwise import Elementwise, SavedTensors
 from autopar.cost.mixing import Attentions, Scans
 from autopar.cost.parts import parts_of
-from autopar.cost.points import Points
+from autopar.cost.points import Points, Variants
 from autopar.cost.products import Products
 from autopar.cost.states import FP32
 from autopar.cost.work import Work
@@ -31,11 +31,14 @@ class OpCosts:
 
     def at(self, points: Points) -> dict[str, Work]:
         """By group of ops. The loss's time is within `elementwise`; `loss` has only its bytes."""
+        priced = self._priced(points) if isinstance(points, Variants) else self._remembered(points)
+        return {name: Work(*group) for name, group in zip(_GROUPS, np.moveaxis(priced, 0, 2), strict=True)}
+
+    def _remembered(self, points: Points) -> np.ndarray:
         keys = list(map(tuple, np.hstack([getattr(points, name) for name in SHAPES_THE_WORK]).tolist()))
         if new := {key: row for row, key in enumerate(keys) if key not in self._known}:
             self._known.update(zip(new, self._priced(points.take(np.array([*new.values()]))), strict=True))
-        figures = np.moveaxis(np.array([self._known[key] for key in keys]), 0, 2)
-        return {name: Work(*group) for name, group in zip(_GROUPS, figures, strict=True)}
+        return np.array([self._known[key] for key in keys])
 
     def _priced(self, points: Points) -> np.ndarray:
         """[point, group, field of Work, part]"""

@@ -44,3 +44,18 @@ class Points:
 
     def row(self, index: int) -> dict[str, Any]:
         return {name: column[index, 0].item() for name, column in vars(self).items()}
+
+
+@dataclass(frozen=True)
+class Variants(Points):
+    """One plan under rival assumptions: of the experts' load, or of hardware whose figures are columns."""
+
+    expert_imbalance: np.ndarray
+
+    @classmethod
+    def under(cls, plan: Any, imbalances: np.ndarray) -> "Variants":
+        same = Points.of(vars(plan)).take(np.zeros(len(imbalances), int))
+        return cls(**vars(same), expert_imbalance=imbalances.reshape(-1, 1))
+
+    def distinct(self, *names: str) -> tuple[Points, np.ndarray]:
+        return self, np.arange(len(self))

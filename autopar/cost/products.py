@@ -61,7 +61,8 @@ class Products(Table):
         inner = self.inner / np.where(self.splits_inner, width, 1)
         outer = self.outer / np.where(self.splits_inner, 1, width)
         rate = np.where(self.is_fp32, hardware.fp32_flops_per_s, hardware.flops_per_s) * efficiency.matmul
-        rate = np.where(self.is_fp8, (hardware.fp8_flops_per_s or 1) * efficiency.fp8_matmul, rate)
+        fp8_rate = 1 if hardware.fp8_flops_per_s is None else hardware.fp8_flops_per_s
+        rate = np.where(self.is_fp8, fp8_rate * efficiency.fp8_matmul, rate)
         size = np.where(self.is_fp32, 4, 2)
         # float8 reads each operand for its scale, reads it again, and writes it twice, once transposed.
         passes = np.where(self.is_fp8, self._cast_passes(), ROUNDING_PASSES)

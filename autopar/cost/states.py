@@ -76,13 +76,12 @@ def _group_states(
     """Of parameters that lie on one mesh."""
     engine, optimizer, size = workload.engine, workload.job.optimizer, workload.graph.element_bytes
     shards, copies, stride = sharding.state_groups(points, sharding.is_on_ep(points, parameters[0]))
-    whole, shard, whole_trained, shard_trained, state, largest, muon_flops, muon_whole = np.zeros(
-        (8, len(points), 1)
-    )
+    whole, shard, whole_trained, shard_trained, state, largest = np.zeros((6, len(points), 1))
+    muon_flops, muon_least_flops, muon_traded = np.zeros((3, len(points), 1))
     for parameter in parameters:
         block = next((block for block in member.kind.blocks if block.path == parameter.block), None)
         shape = sharding.local_shape(points, parameter, block)
-        is_held = (parameter.tied_to is None) | (points.pp_size > 1)
+        is_held = (parameter.tied_to is None) | ((points.pp_size > 1) & (member.kind.part == "head"))
         own = is_held * prod(shape, start=1.0)
         part = own / shards
         if engine.shards_master_weights:
@@ -94,11 +93,12 @@ def _group_states(
             state = state + part * state_count(optimizer, parameter, member.kind.part)
             largest = np.maximum(largest, own)
             if optimizer.name == "muon" and is_muon_matrix(parameter, member.kind.part):
-                # Every rank that holds a part of a matrix orthogonalises all of it.
+                # A split matrix travels to one of the ranks that share it, and its update travels back.
                 short, long = sorted(parameter.shape[-2:])
-                matrices = -(-shape[0] // shards) if len(shape) == 3 else 1
-                muon_flops = muon_flops + matrices * NEWTON_SCHULZ_STEPS * 2.0 * short**2 * (2 * long + short)
-                muon_whole = muon_whole + matrices * short * long
+                each = NEWTON_SCHULZ_STEPS * 2.0 * short**2 * (2 * long + short)
+                muon_flops = muon_flops + each * own / shards / (short * long)
+                muon_least_flops = np.maximum(muon_least_flops, each * is_held)
+                muon_traded = muon_traded + part * ((shards > 1) | (prod(shape[-2:]) < short * long))
     shard_group, copy_group = Group.of(hardware, shards, stride), Group.of(hardware, copies, stride * shards)
     used = whole * bool(member.seq_len)
     has_master = size < FP32 and not engine.shards_master_weights
@@ -108,7 +108,12 @@ def _group_states(
         parameter_bytes = size * np.where(points.zero_stage == 3, shard, whole)
         gradient_bytes = FP32 * np.where(points.zero_stage >= 2, shard_trained, whole_trained)
     update_bytes = FP32 * (shard_trained * (GRADIENT_PASSES + 2) + 2 * state)
-    rate = hardware.flops_per_s * hardware.efficiency.matmul
+    rate = (hardware.fp32_flops_per_s if size == FP32 else hardware.flops_per_s) * hardware.efficiency.matmul
+    # However many ranks share a stage, one of them takes its largest matrix.
+    on_a_rank = np.maximum(member.count * parts_of(workload).totals[member.part] / points.pp_size, 1)
+    muon_s = np.maximum(muon_flops, muon_least_flops / on_a_rank) / rate
+    if optimizer.name == "muon":
+        muon_s = muon_s + 2 * Group.of(hardware, shards * stride, 1).all_to_all_s(size * muon_traded)
     return States(
         parameter_bytes=parameter_bytes,
         gradient_bytes=gradient_bytes,
@@ -121,9 +126,7 @@ def _group_states(
         ),
         scatter_s=shard_group.all_gather_s(FP32 * whole_trained),
         replicate_s=copy_group.all_reduce_s(FP32 * shard_trained),
-        update_s=update_bytes / hardware.achieved_bytes_per_s
-        + muon_flops / rate
-        + shard_group.all_gather_s(FP32 * muon_whole),
+        update_s=update_bytes / hardware.achieved_bytes_per_s + muon_s,
     )
 
 

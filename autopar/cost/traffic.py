@@ -66,8 +66,8 @@ def contention_s(workload: Workload, hardware: Hardware, points: Points) -> np.n
     return by_part * (points.tp_size - 1) * (points.pp_size > 1) * hardware.efficiency.contended_hop_s
 
 
-def hidden_share(hardware: Hardware, overlap: float) -> float:
-    return max(1 - (1 - overlap) * hardware.efficiency.exposure, 0.0) if overlap else 0.0
+def hidden_share(hardware: Hardware, overlap: float) -> Array:
+    return np.maximum(1 - (1 - overlap) * hardware.efficiency.exposure, 0.0) if overlap else 0.0
 
 
 _Flow = tuple[str, Array, Array, Array]  # an axis, then the fields of Traffic

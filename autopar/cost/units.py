@@ -7,7 +7,7 @@ import numpy as np
 
 from autopar.cost.offload import offloaded
 from autopar.cost.ops import SHAPES_THE_WORK, OpCosts
-from autopar.cost.parts import MODES, parts_of
+from autopar.cost.parts import parts_of
 from autopar.cost.points import Points
 from autopar.cost.states import FP32, States, states
 from autopar.cost.traffic import Traffic, contention_s, hidden_share, traffic
@@ -28,6 +28,7 @@ class UnitCosts:
 
     micro_items_s: Items  # for each micro-batch
     step_items_s: Items  # once a step
+    forward_s: np.ndarray  # of the micro-batch's time, as is the next
     weight_grad_s: np.ndarray
     held_items_bytes: Items
     first_gradient_bytes: np.ndarray  # of the held gradients, those absent while activations peak
@@ -68,7 +69,8 @@ def unit_costs(
     links, total = traffic(workload, hardware, distinct, work), sum(work.values(), Work())
     items_s, forward_s, backward_s = _times(workload, hardware, work, total, links)
     micro_items_s = {name: item[place] for name, item in items_s.items()}
-    micro_items_s["tp"] = micro_items_s["tp"] + contention_s(workload, hardware, points)[..., None]
+    contended_s = contention_s(workload, hardware, points)
+    micro_items_s["tp"] = micro_items_s["tp"] + contended_s[..., None]
     boundary, activations = (
         figure[place] for figure in _activations(workload, hardware, distinct, total, links, loss)
     )
@@ -86,6 +88,10 @@ def unit_costs(
     scratch = np.maximum(total.scratch_bytes[place] + transit, loss.scratch_bytes[place])
     # Backward rebuilds what recomputation dropped, one layer at a time.
     backward_bytes = scratch[..., None] + activations[..., :1] - activations
+    # A tower's backward comes last, when the layers' activations are gone but its own are not.
+    has_tower = bool(workload.graph.towers and workload.job.training.vision_tokens)
+    is_embedding = np.arange(parts.count) == parts.embedding
+    tower_bytes = has_tower * is_embedding * (total.scratch_bytes[place] + activations[..., 0])
     is_reduced_last = engine.shards_master_weights & ((micro_batches == 1) | (points.pp_size > 1))
     pipeline = Group.of(hardware, points.pp_size, points.dp_size * points.cp_size * points.tp_size)
     tied = any(parameter.tied_to and parameter.trainable for parameter in workload.graph.head.parameters)
@@ -95,6 +101,7 @@ def unit_costs(
     return UnitCosts(
         micro_items_s=micro_items_s | {"dp": dp_micro_s},
         step_items_s={"dp": dp_step_s, "optimizer": own.update_s},
+        forward_s=forward_s[place] + contended_s / 2,
         weight_grad_s=total.weight_grad_s[place],
         held_items_bytes={
             "parameters": footprint.states * own.parameter_bytes,
@@ -107,8 +114,8 @@ def unit_costs(
         logit_bytes=loss.kept_bytes[place, parts.head],
         # The next part's weights are fetched while this one's are in use.
         gathered_bytes=2 * own.whole_weight_bytes * (is_gathered & ~stays) + footprint.fixed_gib * GIB,
-        backward_bytes=backward_bytes * (np.arange(parts.count) != parts.embedding)[:, None],
-        final_bytes=transit,
+        backward_bytes=backward_bytes * ~is_embedding[:, None],
+        final_bytes=transit + tower_bytes,
         micro_batches=micro_batches[:, 0],
         boundary_bytes=boundary[:, 0],
         send_s=pipeline.send_s(boundary)[:, 0],
@@ -147,8 +154,9 @@ def _activations(
     tokens = points.micro_batch_size * workload.seq_len / work_ways(points, None, STREAM)[0]
     boundary = tokens * workload.graph.hidden_size * workload.graph.element_bytes
     share, keeps = hardware.footprint.activations, redone_selectively(workload)
-    kept = share * (total.kept_bytes + sum(link.kept_bytes for link in links.values())) + loss.kept_bytes
-    selective = share * (total.selective_bytes + keeps * boundary + (1 - keeps) * links["cp"].kept_bytes)
+    gathered = sum(link.kept_bytes for link in links.values())
+    kept = share * (total.kept_bytes + gathered) + loss.kept_bytes
+    selective = share * (total.selective_bytes + keeps * boundary + (1 - keeps) * gathered)
     full = np.minimum(share * boundary, kept)
     return boundary, _by_mode(workload, kept, np.clip(selective, full, kept), full)
 
@@ -187,9 +195,8 @@ def _dp_exposed(
         return traffic_s - hidden_share(hardware, engine.dp_overlap) * np.minimum(traffic_s, beside_s)
 
     during_backward_s = regathers * own.gather_s + scatters_each * own.scatter_s
-    micro_s = exposed(gathers_each * own.gather_s, forward_s)[..., None] + exposed(
-        during_backward_s[..., None] + np.zeros(MODES), backward_s[..., None] + recompute_s
-    )
+    by_mode_s = exposed(during_backward_s, backward_s + recompute_s.transpose(2, 0, 1)).transpose(1, 2, 0)
+    micro_s = exposed(gathers_each * own.gather_s, forward_s)[..., None] + by_mode_s
     # torch's pipelines reduce a stage's gradients after its last backward, with nothing beside them.
     overlaps = ~(is_piped & engine.shards_master_weights)
     idle_s = overlaps * np.maximum(backward_s - during_backward_s, 0)

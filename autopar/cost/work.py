@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autopar.cost.parts import Member, parts_of
-from autopar.cost.points import Points
+from autopar.cost.points import Points, Variants
 from autopar.graph.records import Op, Saved
 from autopar.hardware.collectives import Array
 from autopar.models.blocks import Block
@@ -95,17 +95,21 @@ def block_of(member: Member, item: Op | Saved) -> Block | None:
 
 
 def imbalance(workload: Workload, points: Points) -> Array:
-    return np.minimum(workload.job.training.expert_imbalance, points.ep_size)
+    stated = (
+        points.expert_imbalance if isinstance(points, Variants) else workload.job.training.expert_imbalance
+    )
+    return np.minimum(stated, points.ep_size)
 
 
 def is_layer(member: Member) -> bool:
     return member.kind.part not in ("embedding", "head")
 
 
-def is_fused(workload: Workload, member: Member, fusion: str) -> bool:
-    return bool(fusion) and (
-        fusion in workload.engine.fused or (workload.job.training.compile and is_layer(member))
-    )
+def is_fused(workload: Workload, member: Member, item: Op | Saved) -> bool:
+    block = block_of(member, item)
+    stays_eager = workload.engine.name == "torch" and block is not None and block.kind == "moe"
+    is_compiled = workload.job.training.compile and is_layer(member) and not stays_eager
+    return bool(item.fusion) and (item.fusion in workload.engine.fused or is_compiled)
 
 
 def redone_selectively(workload: Workload) -> float:

@@ -1,20 +1,26 @@
 """A calibration: how one cluster and its software differ from the shipped constants."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field
 
 from autopar.config.files import dump_yaml, read_yaml, write_atomically
 from autopar.config.validation import validate
 from autopar.config.values import Count, NonNegative, Section, Text, Whole
 from autopar.errors import InputError, suggest
+from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Efficiency, Footprint, Hardware
 
 CALIBRATION_FORMAT_VERSION = 1
-ADDED = ("fixed_gib",)  # it starts from nothing, so a calibration adds to it; the rest are multiplied
+# These start from about nothing, so a calibration adds to them; the rest are multiplied.
+ADDED = ("fixed_gib", "fabric_decay")
+RATES = ("matmul", "fp8_matmul", "attention", "tuned_attention", "memory", "intra_node", "inter_node")
+MOST_EFFICIENCY = 0.99
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,19 +73,29 @@ class _File(Section):
 
 
 def calibrated(hardware: Hardware, calibration: Calibration) -> Hardware:
-    def changed(figures: Any) -> Any:
-        values = {
-            name: max(value + factor, 0.0) if name in ADDED else value * factor
-            for name, value in vars(figures).items()
-            if (factor := calibration.factors.get(name)) is not None
-        }
-        return replace(figures, **values)
-
     return replace(
-        hardware,
-        efficiency=changed(hardware.efficiency),
-        footprint=changed(hardware.footprint),
+        with_factors(hardware, calibration.factors),
         basis="calibrated",
         time_error=calibration.time_error_after,
         memory_error=calibration.memory_error_after,
     )
+
+
+def with_factors(hardware: Hardware, factors: Mapping[str, Array]) -> Hardware:
+    """A factor may be a column of rivals, which makes its figure one."""
+
+    def changed(name: str, value: float, factor: Array) -> Array:
+        moved = np.maximum(value + factor, 0.0) if name in ADDED else value * factor
+        # No kernel beats a data sheet. A CPU's figures are only assumed, so it may.
+        if name in RATES and not hardware.is_cpu:
+            moved = np.minimum(moved, max(value, MOST_EFFICIENCY))
+        return moved if np.ndim(moved) else float(moved)
+
+    def all_changed(figures: Any) -> Any:
+        stated = {name: value for name, value in vars(figures).items() if name in factors}
+        return replace(
+            figures, **{name: changed(name, value, factors[name]) for name, value in stated.items()}
+        )
+
+    efficiency, footprint = all_changed(hardware.efficiency), all_changed(hardware.footprint)
+    return replace(hardware, efficiency=efficiency, footprint=footprint)

@@ -17,7 +17,8 @@ class Group:
     size: Array
     per_node: Array
     intra_bytes_per_s: Array
-    inter_bytes_per_s: Array
+    inter_bytes_per_s: Array  # to a neighbour
+    spread_bytes_per_s: Array  # to all other nodes at once
     ring_latency_s: Array
     tree_latency_s: Array
     start_s: Array
@@ -33,12 +34,15 @@ class Group:
         per_node = np.where(is_local, size, np.maximum(np.gcd(extent, node) // stride, 1))
         nodes = np.where(is_local, 1, np.minimum(np.maximum(np.ceil(size / per_node), 2), hardware.nodes))
         fabric = np.maximum(nodes / 2, 1) ** -efficiency.fabric_decay
+        port = hardware.inter_node_bytes_per_s * efficiency.inter_node * fabric
+        ring_share, spread_share = _switch_shares(hardware, nodes, stride, extent)
         intra_s, inter_s = efficiency.intra_node_latency_s, efficiency.inter_node_latency_s
         return cls(
             size=size,
             per_node=per_node,
             intra_bytes_per_s=hardware.intra_node_bytes_per_s * efficiency.intra_node,
-            inter_bytes_per_s=hardware.inter_node_bytes_per_s * efficiency.inter_node * fabric,
+            inter_bytes_per_s=port * ring_share,
+            spread_bytes_per_s=port * spread_share,
             ring_latency_s=(size - nodes) * intra_s + (nodes - 1) * inter_s,
             tree_latency_s=(per_node - 1) * intra_s + np.log2(nodes) * inter_s,
             start_s=np.where(size > 1, efficiency.collective_s, 0.0),
@@ -62,10 +66,27 @@ class Group:
     def all_to_all_s(self, size_bytes: Array, remote_share: Array = 1.0) -> Array:
         """`remote_share` is the part of the traffic between nodes that is left after merging copies."""
         intra_s = size_bytes * (self.per_node - 1) / self.size / self.intra_bytes_per_s
-        inter_s = size_bytes * remote_share * (self.size - self.per_node) / self.size / self.inter_bytes_per_s
+        inter_s = (
+            size_bytes * remote_share * (self.size - self.per_node) / self.size / self.spread_bytes_per_s
+        )
         return (size_bytes > 0) * (self.start_s + self.tree_latency_s) + np.maximum(intra_s, inter_s)
 
     def send_s(self, size_bytes: Array) -> Array:
         """To a neighbour in the group, over the slowest link between any two."""
         rate = np.where(self.per_node == self.size, self.intra_bytes_per_s, self.inter_bytes_per_s)
         return self.send_start_s + (self.size > 1) * size_bytes / rate
+
+
+def _switch_shares(hardware: Hardware, nodes: Array, stride: Array, extent: Array) -> tuple[Array, Array]:
+    """The share of a port's rate that an oversubscribed switch leaves to a ring, and to an all-to-all."""
+    ratio, under = hardware.oversubscription, hardware.nodes_per_switch
+    if ratio == 1 or hardware.nodes <= under:
+        return 1.0, 1.0
+    stays = (under * hardware.devices_per_node % extent == 0) | (nodes == 1)
+    # A ring leaves a switch once for all of its nodes there; an all-to-all, for every node elsewhere.
+    together = np.clip(
+        under // np.maximum(stride / hardware.devices_per_node, 1), 1, np.maximum(nodes - 1, 1)
+    )
+    leaving = np.maximum(nodes - together, 1) / np.maximum(nodes - 1, 1)
+    ring, spread = (np.where(stays, 1, np.minimum(share / ratio, 1)) for share in (together, 1 / leaving))
+    return ring, spread

@@ -1,7 +1,7 @@
 # How near real kernels and collectives come to a device's nominal figures. The fields are explained
 # in figures.py; docs/cost-model.md gives their origin.
 ampere: &gpu
-  matmul: 0.75
+  matmul: 0.755
   fp8_matmul: 0.60
   attention: 0.48
   tuned_attention: 0.72

@@ -60,6 +60,8 @@ class Hardware:
     host_link_bytes_per_s: float
     processors: int
     efficiency: Efficiency
+    oversubscription: float = 1.0  # what a switch's nodes can send, over what can leave it
+    nodes_per_switch: int = 1
     footprint: Footprint = Footprint()
     basis: str = "nominal"  # or profiled, or calibrated
     # Median relative errors that a calibration found.

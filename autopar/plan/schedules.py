@@ -10,6 +10,8 @@ from autopar.hardware.collectives import Array
 SINGLE_STAGE = ("gpipe", "1f1b")
 LOOPED = ("interleaved_1f1b", "interleaved_zero_bubble")
 V_SHAPED = ("zbv", "dualpipev")
+# By how much a backward outlasts a forward: as a share of both, and in weight gradients.
+_BACKWARD_EXCESS, _HALVES_EXCESS = 1 / 3, 1.3
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,18 @@ class Schedule:
         p, v, m = self.ranks, self.virtual_stages, micro_batches
         # With fewer micro-batches than ranks, each lap of a looped pipeline drains before the next.
         share = (1 + np.maximum(p - m, 0) * (v - 1) / max(p - 1, 1)) / v
-        hidden = np.minimum((m - 1) / max(p - 1, 1), 1) / v
-        return share, np.where(self.defers_weight_gradients & may_defer, -hidden, share)
+        each = 1 / (max(p - 1, 1) * v)  # one stage's work, spread over the ranks that wait
+        filled, is_zbv = np.minimum(m, p) - 1, self.name == "zbv"
+        # The V orders expect a forward and half a backward to be equally long, and stall on a whole one.
+        stalls = is_zbv * filled + (self.name == "dualpipev") * max(p - 2, 0)
+        whole_share = share + stalls * each * _BACKWARD_EXCESS
+        # zbv starts to hide weight gradients only once it has more micro-batches than ranks. With
+        # twice as many its slowest rank seldom waits a whole turn, which the floor allows for.
+        early = is_zbv * np.maximum(_HALVES_EXCESS * filled - 2 * np.maximum(m - p, 0), -filled / 2)
+        between_laps = (self.name == "interleaved_zero_bubble") * (v - 1) * np.clip(p - m, 0, m)
+        defers = self.defers_weight_gradients & may_defer
+        weight_share = (early - filled - between_laps) * each
+        return np.where(defers, share, whole_share), np.where(defers, weight_share, whole_share)
 
     def fewest_in_flight(self, micro_batches: Array) -> Array:
         """What every stage holds at one moment, at least."""

@@ -102,3 +102,41 @@ def test_multi_token_prediction_is_priced_only_where_it_is_built():
 def test_what_cannot_run_is_refused(sections, message):
     with pytest.raises(autopar.InputError, match=message):
         priced(**sections)
+
+
+def test_packed_documents_cost_more_only_where_attention_goes_by_blocks():
+    def attention_s(engine, packing):
+        return priced(engine=engine, data={"packing": packing}).time_breakdown_s["attention"]
+
+    assert attention_s("torch", True) > 1.2 * attention_s("torch", False)
+    assert attention_s("megatron", True) == attention_s("megatron", False)
+
+
+def test_ranks_that_shard_the_states_share_muons_work():
+    def extra_s(zero_stage):
+        muon, sgd = (
+            priced(optimizer={"name": name, "momentum": 0.9}, accelerator={"zero_stage": zero_stage})
+            for name in ("muon", "sgd")
+        )
+        return muon.time_breakdown_s["optimizer"] - sgd.time_breakdown_s["optimizer"]
+
+    assert extra_s(0) / 8 < extra_s(3) < extra_s(0) / 3
+
+
+def test_an_expert_parallel_plan_stops_fitting_at_the_imbalance_that_it_states():
+    def at(imbalance, memory_gib=80.0):
+        return priced(
+            tiny("qwen3_moe", hidden_size=1024, moe_intermediate_size=2048),
+            accelerator={"ep_size": 4},
+            training=LONG | {"expert_imbalance": imbalance},
+            cluster={"memory_gib": memory_gib, "memory_margin": 0},
+        )
+
+    roomy = at(2.0)
+    assert (roomy.expert_imbalance, roomy.max_expert_imbalance) == (2, 4)
+    exact_gib = 80 - roomy.usable_memory_gib + roomy.peak_memory_gib
+    most = at(1.1, exact_gib).max_expert_imbalance
+    assert most == pytest.approx(2, rel=0.02)
+    assert at(0.99 * most, exact_gib).fits and not at(1.03 * most, exact_gib).fits
+    assert at(1.1, 2.0).max_expert_imbalance is None
+    assert priced().expert_imbalance is None

@@ -46,3 +46,23 @@ def test_arrays_price_as_numbers_do_and_one_rank_is_free(collective):
     each = [getattr(Group.of(HARDWARE, *pair), collective)(1e6) for pair in zip(sizes, strides, strict=True)]
     assert getattr(Group.of(HARDWARE, sizes, strides), collective)(1e6) == pytest.approx(each)
     assert each[0] == 0 < min(each[1:])
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "collective", "slowdown"),
+    [
+        (16, 1, "all_to_all_s", 1),  # within one switch
+        (64, 1, "all_gather_s", 2),  # two nodes share one crossing
+        (4, 16, "all_gather_s", 4),
+        (64, 1, "all_to_all_s", 4 * 6 / 7),
+        (2, 32, "send_s", 4),
+    ],
+)
+def test_oversubscription_slows_only_what_leaves_a_switch(size, stride, collective, slowdown):
+    cluster = {"nodes": 8, "inter_node_gb_per_s": 5}
+    thin = cluster | {"oversubscription": {"ratio": 4, "nodes_per_switch": 2}}
+    full_s, thin_s = (
+        getattr(Group.of(hardware_of(job(cluster=each).cluster), size, stride), collective)(LARGE)
+        for each in (cluster, thin)
+    )
+    assert thin_s / full_s == pytest.approx(slowdown, rel=1e-3)

@@ -1,0 +1,125 @@
+"""Plot predicted against measured step times: plot_accuracy.py FOLDER PLOT.svg
+
+FOLDER holds the tables that docs/accuracy.md describes. A setup with `fit` rows is calibrated on those.
+Also prints the error ranges that autopar/cost/ranges.py ships.
+"""
+
+import csv
+import math
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+import numpy as np
+from fit_constants import LEFT_OUT, job_of
+
+import autopar
+from autopar.config.files import write_atomically
+
+SIDE, MARGIN, LEGEND = 440, 56, 150  # pixels
+DECADES = (-1, 3)  # of seconds
+COLORS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#56b4e9",
+    "#cc79a7",
+    "#e69f00",
+    "#bbb",
+    "#000",
+    "#7b3294",
+    "#8c510a",
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    source: str
+    measured: autopar.Run
+    predicted_s: float
+    shipped: autopar.Estimate
+
+
+def run_of(cells: dict[str, str], folder: Path) -> autopar.Run:
+    peak_gib = float(cells["peak_memory_gib"]) if cells.get("peak_memory_gib") else None
+    return autopar.Run(
+        job=job_of(cells, folder), step_time_s=float(cells["step_time_s"]), peak_memory_gib=peak_gib
+    )
+
+
+def outcomes_of(table: Path) -> list[Outcome]:
+    setups: dict[str, dict[str, list[autopar.Run]]] = defaultdict(lambda: defaultdict(list))
+    for cells in csv.DictReader(table.read_text().splitlines()):
+        if cells["status"] == "ok":
+            setups[cells["setup"]][cells["role"]].append(run_of(cells, table.parent))
+    found = []
+    for runs in setups.values():
+        calibration = autopar.calibrate(runs["fit"]) if runs["fit"] else None
+        for run in runs["test"]:
+            shipped = autopar.estimate(run.job)
+            predicted = autopar.estimate(run.job, calibration) if calibration else shipped
+            found.append(Outcome(table.stem, run, predicted.step_time_s, shipped))
+    return found
+
+
+def print_ranges(outcomes: list[Outcome]) -> None:
+    for name in ("step_time_s", "peak_memory_gib"):
+        errors = [
+            abs(math.log(getattr(each.shipped, name) / real))
+            for each in outcomes
+            if each.source not in LEFT_OUT and (real := getattr(each.measured, name))
+        ]
+        print(
+            f"{name}: four in five of {len(errors)} runs are within {np.expm1(np.quantile(errors, 0.8)):.1%}"
+        )
+
+
+def place(seconds: float) -> float:
+    return SIDE * (math.log10(seconds) - DECADES[0]) / (DECADES[1] - DECADES[0])
+
+
+def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def dots(points: set[tuple[int, int]], color: str) -> str:
+    path = "".join(f"M{x - 2} {y}a2 2 0 1 0 4 0a2 2 0 1 0-4 0" for x, y in sorted(points))
+    return f'<path fill="{color}" d="{path}"/>'
+
+
+def plot(outcomes: list[Outcome]) -> str:
+    shapes = []
+    for seconds in (10.0**decade for decade in range(DECADES[0], DECADES[1] + 1)):
+        at = place(seconds)
+        shapes.append(f'<path stroke="#e4e4e4" d="M{at:.0f} 0V{SIDE}M0 {at:.0f}H{SIDE}"/>')
+        shapes += [text(at, SIDE + 18, f"{seconds:g}"), text(-6, SIDE - at + 4, f"{seconds:g}", "end")]
+    shapes.append(f'<path stroke="#666" d="M0 {SIDE}L{SIDE} 0"/>')
+    shapes += [text(SIDE / 2, SIDE + 38, "measured step, s"), text(0, -14, "predicted step, s")]
+    by_source = defaultdict(set)
+    for each in outcomes:
+        by_source[each.source].add(
+            (round(place(each.measured.step_time_s)), SIDE - round(place(each.predicted_s)))
+        )
+    # The largest source lies beneath the others.
+    for index, source in sorted(enumerate(by_source), key=lambda pair: -len(by_source[pair[1]])):
+        points = by_source[source] | {(SIDE + 20, 10 + 20 * index)}
+        shapes += [
+            dots(points, COLORS[index % len(COLORS)]),
+            text(SIDE + 30, 14 + 20 * index, source, "start"),
+        ]
+    width, height = MARGIN + SIDE + LEGEND, SIDE + 2 * MARGIN - 24
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" '
+        f'font-size="12">\n<rect width="{width}" height="{height}" fill="white"/>\n'
+        f'<g transform="translate({MARGIN} 36)">\n' + "\n".join(shapes) + "\n</g>\n</svg>\n"
+    )
+
+
+if __name__ == "__main__":
+    everything = [
+        each for table in sorted(Path(sys.argv[1]).resolve().glob("*.csv")) for each in outcomes_of(table)
+    ]
+    print_ranges(everything)
+    write_atomically(Path(sys.argv[2]), plot(everything))
