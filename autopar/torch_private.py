@@ -61,3 +61,8 @@ def sharding_order(tensor: Any) -> list[tuple[int | None, int, int]]:
 
 def without_subclass_dispatch() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def scaled_product(left: torch.Tensor, right: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Of two float8 matrices; `right` is column-major."""
+    return torch._scaled_mm(left, right, scale, scale, out_dtype=torch.bfloat16)

@@ -32,6 +32,7 @@ def apply(
     from autopar.plan.plan import plan_of
     from autopar.plan.workload import workload_of
     from autopar.report.verification import describe_verification
+    from autopar.search.measurements import MeasuredPlan
     from autopar.search.stored import stored_plan
     from autopar.training.slurm import write_slurm_script
     from autopar.training.verify import Verification, verify
@@ -42,6 +43,8 @@ def apply(
     if slurm and slurm.resolve() in (path.resolve(), output.resolve()):
         raise InputError(f"--slurm {slurm} is the job or the plan; name another file")
     chosen = stored_plan(job, study, storage, rank)
+    if isinstance(chosen, MeasuredPlan):
+        print(f"Chosen by measurement: {chosen.measurement.describe()}", file=sys.stderr)
     result = verify(chosen.job) if verifies else Verification(ok=False, reason="--no-verify was given")
     if result.mismatches:
         raise AutoparError(f"{output} was not written. {describe_verification(result)}")

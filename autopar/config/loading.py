@@ -11,6 +11,7 @@ from autopar.config.validation import validate
 from autopar.errors import InputError
 
 _PATH_KEYS = (
+    "cluster.profile",
     "cluster.calibration",
     "model.weights",
     "training.output_dir",

@@ -3,9 +3,10 @@
 import warnings
 
 from autopar.config.job import Job
-from autopar.errors import AutoparWarning, InputError, suggest
+from autopar.errors import AutoparWarning, InputError, NoPlanFitsError, suggest
 from autopar.search.frontier import Frontier
 from autopar.search.ledger import Ledger
+from autopar.search.measurements import MeasuredPlan, Measurements, plan_key
 from autopar.search.problem import default_name, pricing_key
 from autopar.search.result import RankedPlan, ranked
 from autopar.search.samplers import BoundOrderedSampler
@@ -14,30 +15,68 @@ from autopar.search.storage import database_errors, open_storage
 from autopar.search.study import DEFAULT_TOP, quiet_optuna, search
 
 
+class StoredStudy:
+    """The job's own study is started if there is none; one that the user names must exist."""
+
+    def __init__(self, job: Job, study: str | None, storage: str | None, top: int = DEFAULT_TOP) -> None:
+        self.job, self._study, self._storage = job, study, storage
+        self._space = space_of(job)
+        self._frontier = frontier = Frontier(job, self._space, max(top, DEFAULT_TOP))
+        self.name = study or default_name(frontier.workload)
+        with quiet_optuna(), database_errors(storage):
+            opened = open_storage(storage, self.name)
+            names = [known.study_name for known in opened.get_all_studies()]
+            if study and study not in names:
+                hint = f"{suggest(study, names)} Otherwise, s" if names else "s"
+                raise InputError(
+                    f"there is no study {study!r}; {hint}tart it with `autopar search JOB --study NAME`"
+                )
+            pricing = pricing_key(frontier.workload, self._space)
+            Ledger(opened, self.name, frontier, BoundOrderedSampler(frontier), pricing)
+            self.measurements = Measurements(opened, self.name)
+
+    def measured(self) -> list[MeasuredPlan]:
+        """The fastest first, and failures last."""
+        with database_errors(self._storage):
+            return self.measurements.within(self._frontier, self._space)
+
+    def priced(self, count: int) -> list[RankedPlan]:
+        """The best by estimate. The study is searched first if it holds too few current plans."""
+        frontier = self._frontier
+        best = frontier.best()
+        if len(best) < count:
+            return search(
+                self.job, study=self._study, storage=self._storage, top=max(count, frontier.top)
+            ).plans
+        lowest = frontier.next_by_bound()
+        if lowest and lowest.bound_s < best[count - 1].step_time_s:
+            message = (
+                f"the study {self.name} is unfinished, so a better plan may exist; "
+                "`autopar search` resumes it"
+            )
+            warnings.warn(message, AutoparWarning, stacklevel=2)
+        return [ranked(found, self.job) for found in best[:count]]
+
+
 def stored_plan(job: Job, study: str | None, storage: str | None, rank: int) -> RankedPlan:
-    """The job's own study is searched first if it holds no current plan of that rank."""
-    space = space_of(job)
-    frontier = Frontier(job, space, max(rank, DEFAULT_TOP))
-    name = study or default_name(frontier.workload)
-    with quiet_optuna(), database_errors(storage):
-        opened = open_storage(storage, name)
-        names = [known.study_name for known in opened.get_all_studies()]
-        if study and study not in names:
-            hint = f"{suggest(study, names)} Otherwise, s" if names else "s"
-            raise InputError(
-                f"there is no study {study!r}; {hint}tart it with `autopar search JOB --study NAME`"
-            )
-        Ledger(opened, name, frontier, BoundOrderedSampler(frontier), pricing_key(frontier.workload, space))
-    best = frontier.best()
-    if len(best) < rank:
-        plans = search(job, study=study, storage=storage, top=frontier.top).plans
-        if len(plans) < rank:
-            raise InputError(
-                f"--rank is {rank}, but only {len(plans)} plans fit; choose from 1 to {len(plans)}"
-            )
-        return plans[rank - 1]
-    lowest = frontier.next_by_bound()
-    if lowest and lowest.bound_s < best[rank - 1].step_time_s:
-        message = f"the study {name} is unfinished, so a better plan may exist; `autopar search` resumes it"
-        warnings.warn(message, AutoparWarning, stacklevel=2)
-    return ranked(best[rank - 1], job)
+    """Plans that ran rank first, by measured time, then the rest by estimate. One that failed never does."""
+    stored = StoredStudy(job, study, storage, rank)
+    plans: list[RankedPlan] = [plan for plan in stored.measured() if _ran_within_limit(plan)]
+    with database_errors(storage):
+        known = stored.measurements.by_key()
+    if len(plans) < rank:
+        priced = stored.priced(rank - len(plans) + len(known))
+        plans += [plan for plan in priced if not known or plan_key(plan.job) not in known]
+    if not plans and known:
+        raise NoPlanFitsError(
+            f"every plan of the study {stored.name} failed when it was measured; "
+            "`autopar measure` shows why, and with --retry runs them again"
+        )
+    if len(plans) < rank:
+        raise InputError(f"--rank is {rank}, but only {len(plans)} plans fit; choose from 1 to {len(plans)}")
+    return plans[rank - 1]
+
+
+def _ran_within_limit(plan: MeasuredPlan) -> bool:
+    found = plan.measurement
+    return found.status == "ok" and (found.peak_memory_gib or 0) <= plan.estimate.usable_memory_gib

@@ -5,6 +5,7 @@ import resource
 import signal
 import time
 
+import torch
 import torch.distributed as dist
 
 from autopar.training.data import Batches
@@ -20,6 +21,7 @@ MISHAPS = {
     "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "exhaust": lambda: torch.empty(1 << 60, dtype=torch.uint8),
     "hang": sleep_for_ever,
     "no-room": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
 }

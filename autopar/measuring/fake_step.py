@@ -1,0 +1,106 @@
+"""One rank's training step on tensors that have shapes but no values, and the peak of their bytes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autopar.config.job import Job
+from autopar.measuring.routing import routed_experts, runner_of
+from autopar.models import experts
+from autopar.parallel import apply, selective
+from autopar.parallel.blueprint import Blueprint
+from autopar.parallel.model import ParallelModel
+from autopar.torch_private_fake import GROUPED_PRODUCT, READ_VALUE, FakeTensor, FakeTensorMode, fake_group
+from autopar.training.memory import LiveTensors
+from autopar.training.state import TrainingState
+
+
+def peak_bytes(job: Job, blueprint: Blueprint, rank: int) -> int:
+    """`job` is for the CPU. One step is enough, as the optimizer's states exist before it."""
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    tensors = _FakeTensors(fake)
+    with fake_group(rank, blueprint.plan.devices), _fakes_kept_selectively():
+        model = _built(job, blueprint, fake)
+        _balance_routing(model)
+        rows = job.training.global_batch_size // model.dp_size
+        # Cutting a batch reads its values, so that is done on real tensors.
+        prepared = model._prepare({"input_ids": torch.zeros(rows, job.training.seq_len, dtype=torch.long)})
+        for tensor in (
+            item for part in prepared[0] for item in vars(part).values() if isinstance(item, Tensor)
+        ):
+            tensors._count(tensor.untyped_storage())
+        with patch.object(model, "_prepare", lambda batch: prepared), fake, tensors.counting():
+            TrainingState(job, model, is_pretrained=False).take_step(0, {})
+    return tensors.peak_bytes
+
+
+def _built(job: Job, blueprint: Blueprint, fake: FakeTensorMode) -> ParallelModel:
+    """FSDP2 cannot shard fake tensors, so only the room for the shards is fake."""
+    allocate = apply.allocate
+
+    def allocate_fakes(*args: Any) -> None:
+        with fake:
+            allocate(*args)
+
+    with patch.object(apply, "allocate", allocate_fakes):
+        return apply.build_parallel_model(job, blueprint)
+
+
+def _fakes_kept_selectively() -> AbstractContextManager[Any]:
+    """Selective recomputation keeps no tensor subclass's result, but these stand for plain tensors."""
+    chooses = selective._Choosing.chooses
+
+    def as_if_plain(mode: Any, op: Any, types: Any, *rest: Any) -> bool:
+        return chooses(mode, op, [each for each in types if each is not FakeTensor], *rest)
+
+    return patch.object(selective._Choosing, "chooses", as_if_plain)
+
+
+class _FakeTensors(LiveTensors):
+    def __init__(self, mode: FakeTensorMode) -> None:
+        super().__init__()
+        self.mode = mode
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is READ_VALUE and DTensor not in types and _has_no_value(args[0]):
+            if args[0].is_floating_point():
+                return 1e6  # a loss or a norm: finite, and large enough to be clipped
+        elif func is GROUPED_PRODUCT and DTensor not in types:
+            func = _grouped_product
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _see(self, tensor: Any) -> None:
+        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self.mode and tensor.device.type == "cpu":
+            self._count(tensor.untyped_storage())
+
+
+def _has_no_value(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.constant is None
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor, *rest: Any, **options: Any) -> Tensor:
+    """PyTorch's fake kernel takes bf16 only. Two matrices give a product for each group."""
+    groups = (len(offsets),) if right.dim() == 2 and left.dim() == 2 else ()
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+def _balance_routing(model: ParallelModel) -> None:
+    """The counts that experts read are of their rows, by rank or by expert. Each gets an even share."""
+
+    def run_evenly(run: Callable[..., Tensor], module: Any, rows: Tensor, counts: Tensor) -> Tensor:
+        def even_shares(tensor: Tensor) -> list[Any]:
+            each, more = divmod(len(rows), tensor.shape[-1])
+            shares = [each + (place < more) for place in range(tensor.shape[-1])]
+            return shares if tensor.dim() == 1 else [shares] * len(tensor)
+
+        with patch.object(FakeTensor, "tolist", even_shares):
+            return run(module, rows, counts)
+
+    for module in routed_experts(model):
+        experts.run_experts_through(module, partial(run_evenly, runner_of(module)))

@@ -1,0 +1,48 @@
+"""How unevenly the routers load the ep ranks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autopar.models import experts
+from autopar.parallel.model import ParallelModel
+
+
+def routed_experts(model: ParallelModel) -> list[Any]:
+    return [
+        module for stage in model._stages for module in stage.modules() if hasattr(module, "is_transposed")
+    ]
+
+
+def runner_of(module: Any) -> experts.RunExperts:
+    return getattr(module, "_autopar_run_experts", experts.run_experts)
+
+
+class Skew:
+    """Reads only the shapes of the rows, so the host never waits for the device on its account."""
+
+    def __init__(self, model: ParallelModel) -> None:
+        self._mesh, self._sent = model._mesh, 1
+        self._loads: list[float] = []
+        for module in routed_experts(model):
+            experts.run_experts_through(module, partial(self._run, runner_of(module)))
+            experts.multiply_through(module, partial(self._multiply, experts.multiplier_of(module)))
+
+    def _run(self, run: experts.RunExperts, module: Any, rows: Tensor, counts: Tensor) -> Tensor:
+        self._sent = len(rows)
+        return run(module, rows, counts)
+
+    def _multiply(self, multiply: Callable[..., Tensor], rows: Tensor, *rest: Tensor) -> Tensor:
+        self._loads.append(len(rows) / self._sent)
+        return multiply(rows, *rest)
+
+    def seen(self) -> float:
+        """The busiest ep rank's rows over an even share, averaged over the calls; 0 without experts."""
+        if not self._loads:
+            return 0.0
+        loads = torch.tensor(self._loads, device=self._mesh.device)
+        return float(self._mesh.ep.summed(loads, dist.ReduceOp.MAX).mean())

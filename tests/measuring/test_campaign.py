@@ -1,0 +1,87 @@
+"""The loop, with stand-ins for the runs; test_launching has real ones."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import yaml
+
+import autopar
+from autopar.config.loading import with_values
+from autopar.measuring.campaign import Budget, measure
+from autopar.search.measurements import Measurement, plan_key
+from autopar.search.stored import StoredStudy, stored_plan
+from tests.helpers import job_tree
+from tests.helpers.commands import run_command
+
+
+class Cluster:
+    """Gives these results in turn: a time as a multiple of the first estimate, a status or an exception."""
+
+    def __init__(self, *results):
+        self.results, self.ran, self.unit_s = list(results), [], None
+
+    def __call__(self, job):
+        result = self.results.pop(0)
+        if isinstance(result, BaseException):
+            raise result
+        self.ran.append(job)
+        if isinstance(result, str):
+            return Measurement(status=result, reason="planted")
+        estimate = autopar.estimate(with_values(job, {"cluster.calibration": None}))
+        self.unit_s = self.unit_s or estimate.step_time_s
+        return Measurement(
+            status="ok", step_time_s=result * self.unit_s, peak_memory_gib=estimate.peak_memory_gib
+        )
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tree = job_tree(cluster={"devices_per_node": 2}, training={"global_batch_size": 4}, codegen=False)
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(tree))
+    return autopar.load_job("job.yaml")
+
+
+def test_it_goes_on_past_failures_and_a_kill_and_apply_takes_the_fastest(job, tmp_path, capfd):
+    cluster, budget = Cluster("crash", 2.0, KeyboardInterrupt(), "hang", 1.5), Budget(top=2, runs=4)
+    with pytest.raises(KeyboardInterrupt):
+        measure(job, cluster, budget, tmp_path / "c.yaml")
+    found = measure(job, cluster, budget, tmp_path / "c.yaml")
+    assert found.new_runs == 2 and len({plan_key(each) for each in cluster.ran}) == 4
+    assert [plan.measurement.status for plan in found.plans] == ["ok", "ok", "crash", "hang"]
+    assert autopar.Calibration.load(tmp_path / "c.yaml").runs == 2
+    assert measure(job, cluster, budget, tmp_path / "c.yaml").new_runs == 0
+
+    printed = run_command(capfd, "apply", "job.yaml", "-o", "plan.yaml", "--no-verify", "--json")
+    assert "Chosen by measurement" in printed.err and json.loads(printed.out)["measured"]["status"] == "ok"
+    chosen = autopar.load_job("plan.yaml")
+    assert plan_key(chosen) == plan_key(cluster.ran[3]) and chosen.cluster.calibration is None
+    repriced = with_values(job, {"cluster.calibration": "c.yaml", "optimizer.lr": 0.1})
+    assert plan_key(stored_plan(repriced, None, None, 1).job) == plan_key(chosen)
+
+
+def test_a_failed_plan_is_not_chosen_until_it_has_run_again(job, tmp_path):
+    cluster, budget = Cluster("crash", 1.0), Budget(top=1, runs=1)
+    measure(job, cluster, budget, tmp_path / "c.yaml")
+    assert plan_key(stored_plan(job, None, None, 1).job) != plan_key(cluster.ran[0])
+    measure(job, cluster, replace(budget, retries=True), tmp_path / "c.yaml")
+    assert plan_key(stored_plan(job, None, None, 1).job) == plan_key(cluster.ran[0])
+
+
+def test_runs_are_not_counted_as_trials_nor_chosen_outside_the_space(job, tmp_path):
+    before = autopar.search(job)
+    best = before.plans[0].job
+    StoredStudy(job, None, None).measurements.add(
+        best, Measurement(status="ok", step_time_s=1e-9, peak_memory_gib=1)
+    )
+    after = autopar.search(job)
+    assert (after.trials, after.plans[0].estimate) == (before.trials, before.plans[0].estimate)
+    other = 3 - best.accelerator.tp_size
+    narrowed = with_values(job, {"accelerator.tp_size": other})
+    assert stored_plan(narrowed, None, None, 1).job.accelerator.tp_size == other
+
+
+def test_no_run_starts_after_the_time_is_up(job, tmp_path):
+    found = measure(job, Cluster(), Budget(top=1, runs=1, minutes=0), tmp_path / "c.yaml")
+    assert (found.new_runs, found.is_complete) == (0, False)

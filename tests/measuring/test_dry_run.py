@@ -1,0 +1,49 @@
+import json
+
+import pytest
+import yaml
+
+import autopar
+from autopar.measuring.dry_run import dry_run
+from autopar.measuring.timed_run import timed_steps
+from autopar.training.launch import run_ranks
+from tests.helpers import job, job_tree, tiny
+from tests.helpers.commands import run_command
+
+CPU = {"device": "cpu", "devices_per_node": 2}
+TRAINING = {"seq_len": 128, "global_batch_size": 5, "precision": "fp32"}
+
+
+def test_fake_tensors_peak_where_real_ones_do():
+    # More micro-batches than the dry run takes.
+    piped = job(
+        tiny("llama", num_hidden_layers=2), cluster=CPU, training=TRAINING, accelerator={"pp_size": 2}
+    )
+    real = run_ranks(timed_steps, 2, piped, 1, timeout_s=120)[0]
+    found = dry_run(piped)
+    assert found.micro_batches == 4
+    assert found.peak_memory_gib == pytest.approx(real.peak_memory_gib, rel=0.02)
+
+
+def test_the_command_runs_one_rank_of_many_with_experts(tmp_path, capfd):
+    tree = job_tree(
+        "qwen3-30b-a3b",
+        model={"config_overrides": {"num_hidden_layers": 2}},
+        cluster={"nodes": 4},
+        training={"seq_len": 4096, "global_batch_size": 32},
+        accelerator={"ep_size": 8},
+    )
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(tree))
+    found = json.loads(run_command(capfd, "estimate", tmp_path / "job.yaml", "--dry-run", "--json").out)
+    dry = found["dry_run"]
+    assert dry["peak_memory_gib"] == pytest.approx(dry["estimated_memory_gib"], rel=0.05)
+    assert dry["estimated_memory_gib"] < found["peak_memory_gib"]
+
+
+@pytest.mark.parametrize(
+    ("sections", "way_out"),
+    [({"engine": "megatron"}, "engine=torch"), ({"accelerator": {"offload": True}}, "offload=false")],
+)
+def test_what_it_cannot_run_is_refused(sections, way_out):
+    with pytest.raises(autopar.InputError, match=way_out):
+        dry_run(job(**sections))
