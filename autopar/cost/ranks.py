@@ -9,7 +9,9 @@ from autopar.cost.parts import MODES, Parts
 from autopar.cost.units import UnitCosts
 from autopar.hardware.collectives import Array
 from autopar.plan.engines import Engine
-from autopar.plan.schedules import Schedule
+from autopar.plan.schedules import LOOPED, Schedule
+
+LAP_STALL = 0.7  # of that excess; micro-batches that wait between the ranks absorb the rest
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Pipeline:
         units, point = self.units, self.point
         held = counts.sum(1)
         parts = held.sum(2)
-        return rank_times_s(
+        own_s, wait_s = rank_times_s(
             self.schedule,
             self.fill_shares,
             self.engine,
@@ -53,6 +55,18 @@ class Pipeline:
             parts @ units.step_s[point] + units.fixed_s[point],
             units.send_s[point],
         )
+        stall_s = self._stall_s(counts) if self.schedule.name in LOOPED else 0.0
+        return own_s - stall_s, wait_s + stall_s
+
+    def _stall_s(self, counts: np.ndarray) -> np.ndarray:
+        """Looped ranks keep step lap by lap, so all wait where the head's stage is longer than the rest."""
+        parts, plain_s = self.parts, self.units.micro_s[self.point, :, 0]
+        layers = len(parts.of_layer)
+        usual_s = (
+            -(-layers // self.schedule.stages) * (parts.totals * plain_s)[: parts.layer_kinds].sum() / layers
+        )
+        last = counts[:, -1].sum(2)
+        return LAP_STALL * self.micro_batches * last[:, parts.head] * np.maximum(last @ plain_s - usual_s, 0)
 
     def activation_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """[row, moment]"""
