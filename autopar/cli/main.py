@@ -7,11 +7,19 @@ from typing import Annotated, Any
 import typer
 
 import autopar
+from autopar.cli.apply import apply
+from autopar.cli.calibrate import calibrate
 from autopar.cli.codegen import codegen
 from autopar.cli.estimate import estimate
+from autopar.cli.export import export
+from autopar.cli.import_ import import_
 from autopar.cli.inspect import inspect
+from autopar.cli.measure import measure
+from autopar.cli.profile import profile
+from autopar.cli.report import report
 from autopar.cli.search import search
-from autopar.cli.apply import apply
+from autopar.cli.size import size
+from autopar.cli.studies import studies
 from autopar.cli.train import train
 from autopar.cli.verify import verify
 from autopar.errors import AutoparError, AutoparWarning
@@ -19,8 +27,23 @@ from autopar.errors import AutoparError, AutoparWarning
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _command in (inspect, estimate, search, apply, verify, train):
+for _command in (
+    inspect,
+    estimate,
+    search,
+    apply,
+    verify,
+    train,
+    profile,
+    calibrate,
+    measure,
+    size,
+    report,
+    studies,
+):
     app.command()(_command)
+app.command("import")(import_)
+app.command()(export)
 app.add_typer(codegen, name="codegen")
 
 

@@ -36,21 +36,23 @@ def show_model(summary: dict[str, Any]) -> None:
 def show_estimate(job: Job, estimate: Estimate) -> None:
     plan = plan_of(workload_of(job))
     verdict = "fits" if estimate.fits else "DOES NOT FIT"
-    say(f"Plan: {'; '.join(filter(None, (plan.describe(), _details(plan, job))))}")
+    say(f"Plan: {'; '.join(filter(None, (plan.describe(), plan_details(plan, job))))}")
     say(f"Step: {estimate.step_time_s:.4g} s, {estimate.tokens_per_s:,.0f} tokens/s, MFU {estimate.mfu:.1%}")
-    say(f"Memory: {estimate.peak_memory_gib:.4g} of {estimate.usable_memory_gib:.1f} usable GiB: {verdict}\n")
+    say(f"Memory: {estimate.peak_memory_gib:.4g} of {estimate.usable_memory_gib:.1f} usable GiB: {verdict}")
+    (fastest_s, slowest_s), (least_gib, most_gib) = estimate.step_time_range_s, estimate.peak_memory_range_gib
+    say(
+        f"Likely range, on {estimate.basis} hardware figures: "
+        f"{fastest_s:.3g} to {slowest_s:.3g} s, {least_gib:.3g} to {most_gib:.3g} GiB"
+    )
+    if estimate.expert_imbalance:
+        most = estimate.max_expert_imbalance
+        limit = f"fits up to {most:.3g}x" if most else "does not fit even in balance"
+        limit = "fits under any routing" if most == plan.ep_size else limit
+        say(f"Experts: the busiest rank is priced at {estimate.expert_imbalance:.3g}x the mean load; {limit}")
+    say()
     _show_breakdown("time", ">seconds", estimate.time_breakdown_s)
     say()
     _show_breakdown("memory", ">GiB", estimate.memory_breakdown_gib)
-    if len(estimate.stages) > 1:
-        say()
-        show_table(
-            (">pp rank", ">layers", ">ms a micro-batch", ">GiB"),
-            (
-                (rank, stage.layers, f"{1e3 * stage.micro_batch_s:.4g}", f"{stage.peak_memory_gib:.4g}")
-                for rank, stage in enumerate(estimate.stages)
-            ),
-        )
 
 
 def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
@@ -63,7 +65,7 @@ def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
     show_table((title, unit, ">share"), rows)
 
 
-def _details(plan: Plan, job: Job) -> str:
+def plan_details(plan: Plan, job: Job) -> str:
     words = []
     if plan.zero_stage and plan.dp_size * plan.cp_size > 1:
         words.append(
@@ -102,7 +104,9 @@ def show_search(job: Job, result: "SearchResult") -> None:
         )
         figures = (f"{estimate.tokens_per_s:,.0f}", f"{estimate.mfu:.1%}", f"{estimate.peak_memory_gib:.1f}")
         gain = f"{estimate.tokens_per_s / baseline:.2f}x" if baseline else "-"
-        rows.append((rank, *degrees, _details(plan, ranked.job), plan.describe_recompute(), *figures, gain))
+        rows.append(
+            (rank, *degrees, plan_details(plan, ranked.job), plan.describe_recompute(), *figures, gain)
+        )
     if rows:
         headers = (">#", ">dp", ">tp", ">cp", ">ep", ">pp", ">mbs", "options", "recompute")
         show_table((*headers, ">tokens/s", ">MFU", ">GiB", ">vs FSDP"), rows)

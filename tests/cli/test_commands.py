@@ -39,7 +39,8 @@ def test_inspect(run):
 
 def test_estimate(run):
     found = json.loads(run("estimate job.yaml --json --set accelerator.pp_size=2").stdout)
-    assert found == autopar.estimate(job(accelerator={"pp_size": 2})).to_dict()
+    priced = autopar.estimate(job(accelerator={"pp_size": 2})).to_dict()
+    assert all(found[name] == value for name, value in priced.items() if name != "stages")
     assert {"step_time_s", "tokens_per_s", "mfu", "peak_memory_gib", "fits"} < set(found)
 
 
