@@ -12,6 +12,7 @@ from autopar.config.job import ModelSection
 from autopar.errors import InputError, one_line, suggest
 
 _KEY = "model.pretrained_model_name_or_path"
+TYPE_PREFIX = "type:"  # type:llama is that family's default config, for config_overrides to shape
 # How Transformers writes what JSON has no number for.
 _NON_FINITE = [("__float__", text) for text in ("Infinity", "-Infinity", "NaN")]
 
@@ -37,6 +38,8 @@ def source_of(model: ModelSection) -> ModelSource:
         return ModelSource(name, _read_config(path / "config.json"), folder=path)
     if path.is_absolute():
         return ModelSource(name, _read_config(path))
+    if name.startswith(TYPE_PREFIX):
+        return ModelSource(name, {"model_type": name.removeprefix(TYPE_PREFIX)})
     if name.lower() in presets():
         return ModelSource(name.lower(), presets()[name.lower()])
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".json"):

@@ -1,0 +1,89 @@
+"""What a parser makes of a file, before the cluster and the model's config are settled."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from autopar.config.choices import MAX_LAYERS
+from autopar.interop.fields import Fields, count_of, refusal, stated
+
+PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+PRECISIONS |= {short: short for short in PRECISIONS.values()}
+
+
+@dataclass
+class Draft:
+    fields: Fields
+    engine: str
+    # A preset, path or hub id; then what may name the architecture, the most binding first.
+    source: str = ""
+    names: list[str] = field(default_factory=list)
+    shape: dict[str, Any] = field(default_factory=dict)  # under the names that shapes.py lists
+    attention: str | None = None
+    cluster: dict[str, Any] = field(default_factory=dict)
+    devices: int | None = None  # where the layout fixes them
+    least_dp: int = 1
+    copies: int | None = None  # of the states, where the shard size follows from dp
+    replica_batch: int | None = None  # sequences for each dp rank, where no global batch is stated
+    training: dict[str, Any] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    # `pp_split` and `recompute` may be functions of the number of layers.
+    plan: dict[str, Any] = field(default_factory=dict)
+    plan_overrides: list[Any] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def set_optimizer(self, name: str, **settings: Any) -> None:
+        if not name:
+            self.notes.append("the file names no optimizer; AdamW is assumed")
+        known = next((kind for kind in ("muon", "sgd") if kind in name.lower()), "adamw")
+        if name and known == "adamw" and "adam" not in name.lower():
+            self.notes.append(f"the optimizer {name!r} is priced as AdamW")
+        self.optimizer = stated(name=known, **settings)
+
+    def set_schedule(self, name: str) -> None:
+        known = (kind for kind in ("wsd", "cosine", "linear", "constant") if kind in name.lower())
+        if schedule := next(known, None):
+            self.optimizer["schedule"] = schedule
+        elif name:
+            self.notes.append(f"the learning-rate schedule {name!r} became a constant rate")
+
+
+class Parser(Protocol):
+    """A module that reads one format."""
+
+    NAME: str
+
+    def recognises(self, text: str) -> bool: ...
+
+    def parse(self, text: str, function: str | None) -> Draft:
+        """`function` chooses among the configs of a file that holds several."""
+
+
+def by_stage(key: str, value: Any, stages: int, least: int) -> list[int]:
+    """MindSpore's lists: one entry for each rank, or a row of them for each virtual stage."""
+    rows = value if all(isinstance(row, list) for row in value) else [value]
+    counts = [count_of(key, entry, least) for row in rows for entry in row]
+    if len(counts) != stages:
+        raise refusal(key, value, f"one entry for each of the {stages} pipeline stages")
+    return counts
+
+
+def split_by_offset(key: str, offset: Any, layers: int, mtp_layers: int, stages: int) -> list[int]:
+    """An offset is added to an even share of the stack, MTP layers included, which come last."""
+    if stages > MAX_LAYERS:
+        raise refusal("the number of pipeline stages", stages, "no more than the layers")
+    offsets = by_stage(key, offset, stages, -MAX_LAYERS) if isinstance(offset, list) else None
+    offsets = offsets or [count_of(key, offset or 0, -MAX_LAYERS)] * stages
+    sizes = [(layers + mtp_layers) // stages + extra for extra in offsets]
+    sizes[-1] -= mtp_layers
+    if sum(sizes) != layers or min(sizes) < 0:
+        raise refusal(key, offset, f"offsets that place all {layers} layers, not {sum(sizes)}")
+    return sizes
+
+
+def leading(sizes: list[int], full: list[int], selective: list[int]) -> list[str]:
+    """The mode of each layer, where so many of each stage's first layers are recomputed."""
+    return [
+        "full" if index < whole else "selective" if index < partly else "none"
+        for size, whole, partly in zip(sizes, full, selective, strict=True)
+        for index in range(size)
+    ]

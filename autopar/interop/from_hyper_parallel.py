@@ -1,0 +1,215 @@
+"""HyperParallel YAML: the present layout, and the older one with everything under `train`."""
+
+import re
+from math import gcd
+from typing import Any
+
+from autopar.config.choices import layer_range
+from autopar.config.overrides import TARGET_KEY, PlanOverride
+from autopar.config.validation import validate
+from autopar.errors import InputError
+from autopar.interop.draft import PRECISIONS, Draft, split_by_offset
+from autopar.interop.fields import Fields, refusal, stated, under
+from autopar.interop.from_mindformers import yaml_fields
+from autopar.interop.shapes import read_shape
+from autopar.interop.target import GATHERED_COMMENT
+
+NAME = "HyperParallel"
+_OVERRIDES = "model.config_overrides"
+_TRAINING, _ACCELERATOR = "training train", "accelerator train.accelerator"
+_OPTIMIZER = "optimizer train.optimizer"
+_MODES = {"off": "none", "false": "none", "none": "none", "selective": "selective", "full": "full"}
+_SCHEDULES = {"1f1b": "1f1b", "gpipe": "gpipe", "interleaved_1f1b": "interleaved_1f1b"}
+
+
+def recognises(text: str) -> bool:
+    def has(keys: str) -> bool:
+        return bool(re.search(rf"""(?m)(^ ?|^\s*[{{"]|[,{{]\s*")"?({keys})["']?[ \t]*:""", text))
+
+    return has("model") and has("accelerator|fsdp_config|train|training")
+
+
+def parse(text: str, function: str | None) -> Draft:
+    fields = yaml_fields(text)
+    if fields.peek("cluster.device"):
+        raise InputError("it is an autopar job already; give it to `autopar estimate`")
+    draft = Draft(fields, engine="torch")
+    _model(fields, draft)
+    _layout(fields, draft)
+    if GATHERED_COMMENT in text and draft.plan["pp_size"] > 1 and draft.plan["zero_stage"] == 2:
+        draft.plan["zero_stage"] = 3
+    _pipeline(fields, draft)
+    _recompute(fields, draft)
+    _overrides(fields, draft)
+    lengths = under("dataset.data_transform data_transform data dataset", "max_seq_len seq_len")
+    dtypes = [*under("fsdp_config.mix_precision train.mixed_precision", "param_dtype"), "model.compute_dtype"]
+    draft.training |= {
+        "seq_len": fields.count(*lengths, "dataset.data_config.seq_length"),
+        "global_batch_size": fields.count(*under(_TRAINING, "global_batch_size")),
+        "micro_batch_size": fields.count(*under(_TRAINING, "micro_batch_size"), default=1),
+        "precision": fields.choice(
+            PRECISIONS | {"auto": "bf16"}, *dtypes, "model.torch_dtype", default="auto"
+        ),
+        "steps": fields.count(*under(_TRAINING, "train_iters max_steps")),
+        "max_grad_norm": fields.number(*under(f"{_TRAINING} {_OPTIMIZER}", "max_grad_norm")),
+        "seed": fields.count(*under(_TRAINING, "seed"), least=0),
+    }
+    _optimizer(fields, draft)
+    return draft
+
+
+def _model(fields: Fields, draft: Draft) -> None:
+    draft.source = fields.text(
+        *under("model", "pretrained_model_name_or_path model_name_or_path config_path weights_path")
+    )
+    declared = fields.get(f"{_OVERRIDES}.architectures", "model.architectures")
+    draft.names = [
+        fields.text(f"{_OVERRIDES}.model_type", "model.model_type"),
+        str(declared[0] if isinstance(declared, list) and declared else declared or ""),
+        fields.text("model.name"),
+    ]
+    draft.shape = read_shape(fields, _OVERRIDES, "model")
+    others = [
+        key for key in fields.unread() if key.startswith(f"{_OVERRIDES}.") and key != f"{_OVERRIDES}.offset"
+    ]
+    if isinstance(whole := fields.peek(_OVERRIDES), dict) and _OVERRIDES in fields.unread():
+        others = [f"{_OVERRIDES}.{key}" for key in whole if key != "offset"]
+    draft.shape |= {key.removeprefix(f"{_OVERRIDES}."): fields.get(key) for key in others}
+    draft.names.append(fields.text(f"model.{TARGET_KEY}").rpartition(".")[2])
+    if fields.text("model.attn_implementation") == "eager":
+        draft.attention = "eager"
+
+
+def _layout(fields: Fields, draft: Draft) -> None:
+    def degree(axis: str, word: str) -> int:
+        return fields.count(
+            *under(_ACCELERATOR, f"{axis}_size {axis}_degree {word}_parallel_degree {axis}"), default=1
+        )
+
+    tp, cp, ep, pp = (
+        degree("tp", "tensor"),
+        degree("cp", "context"),
+        degree("ep", "expert"),
+        degree("pp", "pipeline"),
+    )
+    plan = draft.plan = {"tp_size": tp, "cp_size": cp, "ep_size": ep, "pp_size": pp}
+    plan["sequence_parallel"] = fields.flag(*under(_ACCELERATOR, "sequence_parallel use_seq_parallel"))
+    plan["loss_parallel"] = fields.flag(*under(_ACCELERATOR, "loss_parallel"))
+    plan["offload"] = fields.flag("fsdp_config.enable_offload") or None
+    # The present layout counts the cp ranks among those that share the states.
+    ranks = fields.count("fsdp_config.dp_shard_size", default=1)
+    shard = fields.count(*under(_ACCELERATOR, "dp_shard"), default=ranks // gcd(ranks, cp), least=-1)
+    reshards = fields.flag(*under(f"fsdp_config {_ACCELERATOR}", "reshard_after_forward"), default=None)
+    if ranks > 1 and ranks % cp:
+        draft.notes.append(
+            f"dp_shard_size {ranks} is no multiple of cp, so states are sharded over {shard * cp} ranks"
+        )
+    is_sharded = ranks > 1 or shard != 1 or (reshards is not None and cp == 1 and tp % ep == 0)
+    plan["zero_stage"] = 0 if not is_sharded else 2 if reshards is False else 3
+    if shard < 1:
+        draft.copies = 1
+    else:
+        plan["dp_shard_size"] = shard
+        if copies := fields.count(*under(_ACCELERATOR, "dp_replicate")):
+            draft.devices = copies * shard * tp * cp * pp
+    draft.least_dp = max(shard, ep // (tp * cp), 1)
+    if not is_sharded and fields.flag(*under(_ACCELERATOR, "enable_parallel_optimizer")):
+        draft.notes.append("only optimizer states are sharded, which engine megatron prices")
+        draft.engine, draft.copies, plan["zero_stage"], plan["loss_parallel"] = "megatron", 1, 1, None
+        del plan["dp_shard_size"]
+        if (
+            size := fields.count(*under(_ACCELERATOR, "optimizer_weight_shard_size"), default=0, least=-1)
+        ) > 0:
+            plan["dp_shard_size"] = size
+    priced = max(shard * cp * tp // ep, 1) if is_sharded else 1
+    if (own := fields.count("fsdp_config.edp_shard_size", default=1)) != priced and ep > 1:
+        draft.notes.append(f"edp_shard_size is {own}, and is priced as {priced}")
+
+
+def _pipeline(fields: Fields, draft: Draft) -> None:
+    plan, pp = draft.plan, draft.plan["pp_size"]
+    virtual = fields.count(*under(_ACCELERATOR, "pp_vpp pp_interleave_num"), default=1)
+    passes = fields.count(*under(_ACCELERATOR, "pp_micro_batch_num"), "train.micro_batch_num")
+    if pp == 1:
+        return
+    schedule = fields.choice(
+        _SCHEDULES, *under(_ACCELERATOR, "pp_schedule"), "pipeline.schedule", default="1f1b"
+    )
+    plan |= {"pp_schedule": "interleaved_1f1b" if virtual > 1 else schedule, "pp_virtual_stages": virtual}
+    plan["pp_split"] = fields.get(*under(_ACCELERATOR, "pp_layer_split"), "pipeline.split")
+    if offset := fields.get(f"{_OVERRIDES}.offset"):
+        mtp_layers = draft.shape.get("num_nextn_predict_layers", 0)
+        plan["pp_split"] = lambda layers: split_by_offset("offset", offset, layers, mtp_layers, pp * virtual)
+    batch, size = (
+        fields.count(*under(_TRAINING, f"{kind}_batch_size"), default=1) for kind in ("global", "micro")
+    )
+    if passes and not draft.devices:
+        dp, rest = divmod(batch, size * passes)
+        if not rest and dp % draft.least_dp == 0:
+            draft.least_dp = dp
+            draft.devices = dp * plan["tp_size"] * plan["cp_size"] * pp
+        else:
+            draft.notes.append(f"the whole batch is priced as one run of the pipeline, not runs of {passes}")
+
+
+def _recompute(fields: Fields, draft: Draft) -> None:
+    older = under("gradient_checkpointing train.gradient_checkpointing", "activation_checkpoint")
+    mode = draft.plan["recompute"] = fields.choice(
+        _MODES, "activation_checkpoint.mode", *older, default="off"
+    )
+    exceptions = fields.get(key := "activation_checkpoint.layers")
+
+    def by_layer(layers: int) -> tuple[str, ...]:
+        modes = [mode] * layers
+        try:
+            for text, word in exceptions.items():
+                for layer in layer_range(str(text)):
+                    modes[layer] = _MODES[str(word).lower()]
+        except (AttributeError, ValueError, LookupError):
+            raise refusal(
+                key, exceptions, f"layers below {layers} and their modes, such as {{3-7: off}}"
+            ) from None
+        return tuple(modes)
+
+    if exceptions:
+        draft.plan["recompute"] = by_layer
+
+
+def _overrides(fields: Fields, draft: Draft) -> None:
+    """Placements carry over. Targets are HyperParallel's own code, of which only the cp method is read."""
+    entries = fields.get("plan_overrides") or []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise refusal("plan_overrides", entries, "a list of mappings")
+    wrappers = " ".join(str(entry.get("inner_wrapper")) for entry in entries)
+    if draft.plan["cp_size"] > 1:
+        draft.plan["cp_method"] = "ulysses" if "ulysses" in wrappers else "gather_kv"
+    for index, entry in enumerate(entries):
+        try:
+            if code := entry.keys() & {"replace_module", "local_compute_fn", "inner_wrapper"}:
+                raise InputError(f"plan_overrides.{index}: its {min(code)} is HyperParallel's code")
+            draft.plan_overrides.append(validate(PlanOverride, entry, f"plan_overrides.{index}").to_dict())
+        except InputError as error:
+            draft.notes.append(f"left out {error}")
+
+
+def _optimizer(fields: Fields, draft: Draft) -> None:
+    name = fields.text(*under(_OPTIMIZER, f"{TARGET_KEY} type name"))
+    kind = "muon" if "muon" in name.lower() else "adamw"
+
+    def keys(setting: str, kind: str = kind) -> list[str]:
+        return [f"optimizer.{kind}_config.{kind}_{setting}", *under(_OPTIMIZER, setting)]
+
+    schedule: dict[str, Any] = stated(
+        warmup_steps=fields.count("lr_scheduler.lr_config.lr_warmup_steps", least=0),
+        min_lr=fields.number("lr_scheduler.lr_config.min_lr"),
+    )
+    draft.set_optimizer(
+        name,
+        lr=fields.number(*keys("lr")),
+        weight_decay=fields.number(*keys("weight_decay")),
+        momentum=fields.number(*keys("momentum")),
+        betas=fields.get(*keys("betas", "adamw")),
+        eps=fields.number(*keys("eps", "adamw")),
+        **schedule,
+    )
+    draft.set_schedule(fields.text(*under(f"lr_scheduler {_OPTIMIZER}", "lr_decay_style")))

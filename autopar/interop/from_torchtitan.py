@@ -1,0 +1,254 @@
+"""torchtitan: the TOML files of its releases up to 0.2, and the Python functions of 0.3."""
+
+import re
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from autopar.config.files import read_packaged_yaml
+from autopar.errors import InputError, suggest
+from autopar.interop.draft import PRECISIONS, Draft
+from autopar.interop.fields import Fields, count_of, refusal, under
+from autopar.interop.python_config import CALLED, POSITIONAL, returned_config
+from autopar.interop.shapes import read_shape
+from autopar.modules.families import CHUNKED_LOSS
+
+NAME = "torchtitan"
+SCHEDULES = {
+    "gpipe": "GPipe",
+    "1f1b": "1F1B",
+    "interleaved_1f1b": "Interleaved1F1B",
+    "interleaved_zero_bubble": "InterleavedZeroBubble",
+    "zbv": "ZBVZeroBubble",
+    "dualpipev": "DualPipeV",
+}
+_PARALLELISM = "parallelism experimental training"  # where successive releases keep the degrees
+_TOML = re.compile(r"(?m)^[ \t]*\[ *(model|training|parallelism) *\][ \t]*(#.*)?$")
+_CHECKPOINTING = {
+    "FullAC.Config": "full",
+    "SelectiveAC.Config": "selective",
+    "MemoryBudgetAC.Config": "memory_budget",
+}
+_MODES = {"none": "none", "full": "full", "selective": "selective", "memory_budget": "selective"}
+
+
+@cache
+def flavors() -> dict[str, dict[str, dict[str, Any]]]:
+    return read_packaged_yaml(Path(__file__).with_name("flavors.yaml"))
+
+
+def recognises(text: str) -> bool:
+    return bool(_TOML.search(text) or re.search(r"(?m)^(from|import) torchtitan\b", text))
+
+
+def parse(text: str, function: str | None) -> Draft:
+    if _TOML.search(text):
+        try:
+            draft = Draft(Fields(tomllib.loads(text)), engine="torchtitan")
+        except ValueError as error:
+            raise InputError(f"it is not valid TOML: {error}") from None
+        _toml(draft.fields, draft)
+    else:
+        config, skipped = returned_config(text, function)
+        if not isinstance(config, dict):
+            raise InputError("its function does not return a Trainer.Config(...)")
+        draft = Draft(Fields(_without_calls(config, [0])), engine="torchtitan")
+        draft.notes += [f"the code on {line} was not followed" for line in skipped]
+        _python(text, Fields(config), draft)
+    _layout(draft.fields, draft)
+    _training(draft.fields, draft)
+    return draft
+
+
+def _without_calls(tree: dict[str, Any], seen: list[int]) -> dict[str, Any]:
+    seen[0] += len(tree) + 1
+    if seen[0] > 100_000:
+        raise InputError("its config holds over 100,000 values")
+    own = {key: value for key, value in tree.items() if key not in (CALLED, POSITIONAL)}
+    return {
+        key: _without_calls(value, seen) if isinstance(value, dict) else value for key, value in own.items()
+    }
+
+
+def _flavor(draft: Draft, family: str, flavor: str) -> None:
+    draft.source = f"{family} {flavor}"
+    known = {
+        f"{name} {size}".lower(): shape for name, sizes in flavors().items() for size, shape in sizes.items()
+    }
+    if (shape := known.get(draft.source.lower())) is None:
+        draft.notes.append(
+            f"{draft.source!r} is not among the known flavors; {suggest(draft.source.lower(), known)}"
+        )
+        return
+    draft.shape = dict(shape)
+    draft.source, draft.names = draft.shape.pop("preset", ""), [draft.shape.pop("model_type", "")]
+
+
+def _toml(fields: Fields, draft: Draft) -> None:
+    _flavor(
+        draft, fields.text("model.name", default="llama3"), fields.text("model.flavor", default="debugmodel")
+    )
+    if "float8" in str(fields.get("model.converters")) or fields.flag("float8.enable_float8_linear"):
+        draft.training["precision"] = "fp8"
+    mode = fields.text("activation_checkpoint.mode", default="selective").lower()
+    _set_recompute(draft, mode)
+    option = fields.text(key := "activation_checkpoint.selective_ac_option", default="2")
+    if mode == "selective" and option != "op":
+        every = count_of(key, option)
+        draft.plan["recompute"] = lambda layers: tuple(
+            "none" if (i + 1) % every else "full" for i in range(layers)
+        )
+    draft.optimizer["name"] = fields.text("optimizer.name")
+
+
+def _python(text: str, calls: Fields, draft: Draft) -> None:
+    fields, key = draft.fields, "model_spec"
+    spec = calls.peek(key)
+    fields.get(key)
+    layers = None
+    if calls.peek(f"{key}.{CALLED}") == "_with_layers":
+        layers, spec = calls.count(f"{key}.layers"), calls.peek(f"{key}.model_spec")
+    registry = Fields({key: spec})
+    if registry.peek(f"{key}.{CALLED}") == "_llama":
+        draft.shape, draft.names = read_shape(registry, key), ["llama"]
+    elif registry.peek(f"{key}.{CALLED}") == "model_registry":
+        imported = re.search(r"torchtitan\.models\.(\w+) import[^\n]*\bmodel_registry", text)
+        used = (name for name in flavors() if re.search(rf"(?m)^def {name}_|models\.{name}\b", text))
+        flavor = registry.peek(f"{key}.flavor") or (registry.peek(f"{key}.{POSITIONAL}") or [""])[0]
+        _flavor(draft, imported[1] if imported else next(used, ""), flavor if isinstance(flavor, str) else "")
+    else:
+        raise refusal(key, spec, "a call of model_registry")
+    if layers:
+        draft.shape["num_hidden_layers"] = layers
+    converters = registry.peek(f"{key}.converters")
+    for converter in converters if isinstance(converters, list) else ():
+        name = converter.get(CALLED) if isinstance(converter, dict) else "a converter"
+        if name == "Float8LinearConverter.Config":
+            draft.training["precision"] = "fp8"
+        else:
+            draft.notes.append(f"{name} is left out")
+    fields.get(key := "activation_checkpoint")
+    is_off = calls.has_section(key) and calls.peek(key) is None
+    name = calls.text(f"{key}.{CALLED}", default="SelectiveAC.Config")
+    _set_recompute(draft, "none" if is_off else _CHECKPOINTING.get(name, name))
+    fields.get("loss")
+    if calls.peek(f"loss.{CALLED}") == "ChunkedLossWrapper.Config":
+        target = {"_target_": CHUNKED_LOSS, "chunks": calls.count("loss.num_chunks", default=8)}
+        draft.plan_overrides.append({"match": "*", "replace_module": target})
+    draft.optimizer["name"] = calls.text(f"optimizer.{CALLED}")
+
+
+def _set_recompute(draft: Draft, mode: str) -> None:
+    if mode not in _MODES:
+        raise refusal("activation_checkpoint", mode, f"one of {', '.join(_MODES)}")
+    if mode == "memory_budget":
+        draft.notes.append("recomputation to a memory budget is priced as selective")
+    draft.plan["recompute"] = _MODES[mode]
+
+
+def _layout(fields: Fields, draft: Draft) -> None:
+    def degree(name: str, default: int = 1) -> int:
+        return fields.count(*under(_PARALLELISM, f"{name}_degree"), default=default, least=default)
+
+    tp, cp, ep, pp = (degree(f"{axis}_parallel") for axis in ("tensor", "context", "expert", "pipeline"))
+    copies, shard = degree("data_parallel_replicate"), degree("data_parallel_shard", -1)
+    plan = draft.plan
+    plan |= {"tp_size": tp, "cp_size": cp, "ep_size": ep, "pp_size": pp}
+    plan["sequence_parallel"] = fields.flag("parallelism.enable_sequence_parallel", default=True) and tp > 1
+    plan["loss_parallel"] = not fields.flag(*under(_PARALLELISM, "disable_loss_parallel")) and tp > 1
+    plan["async_tp"] = fields.flag(*under(f"compile {_PARALLELISM}", "enable_async_tensor_parallel")) or None
+    plan["offload"] = fields.flag("training.enable_cpu_offload") or None
+    stages = {"default": 3, "always": 3, "never": 2, "": 3 if shard * cp != 1 else 0}
+    plan["zero_stage"] = fields.choice(stages, *under(_PARALLELISM, "fsdp_reshard_after_forward"), default="")
+    draft.copies, draft.least_dp = copies, copies * max(ep // (tp * cp), 1)
+    if shard > 0:
+        draft.devices = copies * shard * tp * cp * pp
+    if ep > 1 and (etp := degree("expert_tensor_parallel")) > 1:
+        draft.notes.append(f"expert_tensor_parallel_degree is {etp}, and is priced as 1")
+    if pp > 1:
+        names = {theirs.lower(): ours for ours, theirs in SCHEDULES.items()}
+        plan["pp_schedule"] = fields.choice(
+            names, *under(_PARALLELISM, "pipeline_parallel_schedule"), default="1f1b"
+        )
+        _split(fields, plan)
+
+
+def _split(fields: Fields, plan: dict[str, Any]) -> None:
+    parts = fields.get(key := "parallelism.module_fqns_per_model_part")
+    points = fields.get(*under(_PARALLELISM, "pipeline_parallel_split_points"))
+    each = fields.count("parallelism.pipeline_parallel_layers_per_stage")
+    first, last = (
+        fields.count(f"parallelism.pipeline_parallel_{end}_stage_less_layers", default=1, least=0)
+        for end in ("first", "last")
+    )
+
+    def indices(names: Any) -> list[int]:
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise refusal(key, names, "lists of module names")
+        return [int(found[1]) for name in names if (found := re.fullmatch(r"layers\.(\d{1,9})", name))]
+
+    def split(layers: int) -> list[int]:
+        if parts:
+            stages = [indices(names) for names in (parts if isinstance(parts, list) else [parts])]
+            if [index for stage in stages for index in stage] != list(range(layers)):
+                raise refusal(key, parts, f"each of the {layers} layers once, in order")
+            return [len(stage) for stage in stages]
+        if points:
+            cuts = indices(points.split(",") if isinstance(points, str) else points)
+            return [stop - start for start, stop in zip([0, *cuts], [*cuts, layers], strict=True)]
+        # The embedding and the head count as layers, and earlier stages take the remainder.
+        weight = layers + first + last
+        count = (
+            -(-weight // each)
+            if each
+            else plan["pp_size"] * (1 if plan["pp_schedule"] in ("gpipe", "1f1b") else 2)
+        )
+        if count > layers + 2:
+            raise refusal("the number of pipeline stages", count, f"no more than the {layers} layers")
+        sizes = [weight // count + (stage < weight % count) for stage in range(count)]
+        sizes[0] -= first
+        sizes[-1] -= last
+        return sizes
+
+    plan["pp_split"] = split
+
+
+def _training(fields: Fields, draft: Draft) -> None:
+    size = draft.replica_batch = fields.count("training.local_batch_size", "training.batch_size", default=8)
+    if draft.plan["pp_size"] > 1:
+        passes = fields.count(*under(_PARALLELISM, "pipeline_parallel_microbatches"), default=size)
+        size = fields.count("parallelism.pipeline_parallel_microbatch_size", default=max(size // passes, 1))
+    batch = fields.count("training.global_batch_size", default=-1, least=-1)
+    components = fields.get("compile.components")
+    is_compiled = fields.flag("compile.enable", "training.compile")
+    draft.training = {
+        "seq_len": fields.count("training.seq_len", default=2048),
+        "global_batch_size": batch if batch > 0 else None,
+        "micro_batch_size": size,
+        "precision": fields.choice(PRECISIONS, "training.mixed_precision_param", default="bfloat16"),
+        "compile": is_compiled and (not isinstance(components, list) or "model" in components),
+        "steps": fields.count("training.steps"),
+        "max_grad_norm": fields.number("training.max_norm"),
+        "seed": fields.count("debug.seed", "training.seed", least=0),
+    } | draft.training
+    dp = (draft.devices or 0) // (draft.plan["tp_size"] * draft.plan["cp_size"] * draft.plan["pp_size"])
+    if draft.plan["pp_size"] > 1 and 0 < batch != dp * draft.replica_batch:
+        draft.notes.append(
+            "the whole batch is priced as one run of the pipeline, whatever local_batch_size is"
+        )
+    lr = fields.number("optimizer.lr", default=8e-4)
+    draft.set_optimizer(
+        draft.optimizer["name"],
+        lr=lr,
+        betas=fields.get("optimizer.betas")
+        or [fields.number("optimizer.beta1", default=0.9), fields.number("optimizer.beta2", default=0.95)],
+        eps=fields.number("optimizer.eps"),
+        weight_decay=fields.number("optimizer.weight_decay", default=0.1),
+        warmup_steps=fields.count(*under("lr_scheduler training", "warmup_steps"), default=200, least=0),
+        min_lr=lr * fields.number(*under("lr_scheduler", "min_lr_factor lr_min"), default=0.0),
+    )
+    share, kind = fields.number("lr_scheduler.decay_ratio", default=1), fields.text("lr_scheduler.decay_type")
+    draft.set_schedule("constant" if share == 0 else "wsd" if share < 1 else kind or "linear")
+    if 0 < share < 1 and (share, kind or "linear") != (0.2, "linear"):
+        draft.notes.append("the rate's decay became wsd, which is linear over the last fifth of the steps")

@@ -1,0 +1,167 @@
+"""Recognising a file's format, and making a job of what its parser found."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from autopar.config.choices import MAX_LAYERS
+from autopar.config.files import parse_yaml, read_text
+from autopar.config.job import ClusterSection, Job, ModelSection
+from autopar.config.loading import load_job
+from autopar.config.validation import validate
+from autopar.errors import InputError
+from autopar.interop import from_hyper_parallel, from_megatron, from_mindformers, from_torchtitan
+from autopar.interop.draft import Draft, Parser
+from autopar.interop.fields import count_of, stated
+from autopar.interop.shapes import config_of, model_section
+from autopar.interop.target import CLUSTER_COMMENT
+from autopar.plan.plan import plan_of
+from autopar.plan.workload import workload_of
+
+PARSERS: tuple[Parser, ...] = (from_mindformers, from_hyper_parallel, from_torchtitan, from_megatron)
+_ASSUMED_DEVICE, _ASSUMED_NODE = "h100-sxm-80gb", 8
+
+
+@dataclass(frozen=True)
+class Imported:
+    format: str
+    job: Job
+    notes: list[str]  # what was assumed or changed
+    ignored: list[str]  # the file's settings that have no place in the job
+
+
+def import_job(path: Path, sets: Iterable[str] = (), function: str | None = None) -> Imported:
+    """A job whose plan is legal, so that it can be priced."""
+    imported = read_job(path, sets, function)
+    try:
+        plan_of(workload_of(imported.job))
+    except InputError as error:
+        raise InputError(f"{path} cannot be priced as it stands: {error} Change it with --set.") from None
+    return imported
+
+
+def read_job(path: Path, sets: Iterable[str] = (), function: str | None = None) -> Imported:
+    text = re.sub(r"\r\n?", "\n", read_text(path, "config"))
+    parser = next((parser for parser in PARSERS if parser.recognises(text)), None)
+    if parser is None:
+        raise InputError(f"{path} is in none of these formats: {', '.join(known.NAME for known in PARSERS)}")
+    try:
+        draft = parser.parse(text, function)
+        job = _job(draft, _exported_cluster(text), path.parent, list(sets))
+    except InputError as error:
+        raise InputError(f"{path}, read as {parser.NAME}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    return Imported(parser.NAME, job, draft.notes, draft.fields.unread())
+
+
+def _exported_cluster(text: str) -> dict[str, Any]:
+    line = re.search(rf"(?m)^# {re.escape(CLUSTER_COMMENT)}(\{{.*)", text)
+    try:
+        return json.loads(line[1]) if line else {}
+    except ValueError:
+        raise InputError(
+            f"the comment `{CLUSTER_COMMENT.strip()}` is not JSON; correct or delete it"
+        ) from None
+
+
+def _job(draft: Draft, exported: dict[str, Any], folder: Path, sets: list[str]) -> Job:
+    """Settings from which others follow are taken first; `load_job` then applies them all."""
+    given = {
+        key.strip(): parse_yaml(value, f"--set {key}") for key, _, value in (s.partition("=") for s in sets)
+    }
+    chosen = given.get("model.pretrained_model_name_or_path", given.get("model.model_name_or_path"))
+    if isinstance(chosen, str) and Path(chosen).exists():
+        chosen = str(Path(chosen).absolute())
+    draft.shape |= _section(given, "model.config_overrides")
+    draft.plan |= _section(given, "accelerator")
+    model = model_section(draft, folder, chosen)
+    others = prod(count_of(key, draft.plan.get(key) or 1) for key in ("tp_size", "cp_size", "pp_size"))
+    cluster = _cluster(draft, exported, _section(given, "cluster"), others)
+    dp_size = max(validate(ClusterSection, cluster, "cluster").devices // others, 1)
+    training = stated(**draft.training)
+    if draft.replica_batch and "global_batch_size" not in training:
+        own_dp_size = max(draft.devices // others, 1) if draft.devices else dp_size
+        training["global_batch_size"] = draft.replica_batch * own_dp_size
+    for key in ("seq_len", "global_batch_size"):
+        if key not in training and f"training.{key}" not in given:
+            raise InputError(f"it does not state {key}; add --set training.{key}=N")
+    plan = {"dp_size": dp_size} | stated(**draft.plan)
+    if draft.copies and "dp_shard_size" not in plan:
+        if dp_size % draft.copies:
+            raise InputError(
+                f"its {draft.copies} copies of the states do not divide dp {dp_size}; set cluster.nodes"
+            )
+        plan["dp_shard_size"] = dp_size // draft.copies if plan.get("zero_stage") else 1
+    tree = {
+        "model": model,
+        "cluster": cluster,
+        "engine": draft.engine,
+        "training": training,
+        "optimizer": draft.optimizer,
+        "accelerator": _by_layer(plan, model),
+        "plan_overrides": draft.plan_overrides or None,
+    }
+    return load_job(tree, sets)
+
+
+def _section(given: dict[str, Any], name: str) -> dict[str, Any]:
+    whole = given.get(name)
+    keys = {key.removeprefix(f"{name}."): value for key, value in given.items() if key.startswith(f"{name}.")}
+    plain = {key: value for key, value in keys.items() if "." not in key and value != "auto"}
+    return (whole if isinstance(whole, dict) else {}) | plain
+
+
+def _cluster(draft: Draft, exported: dict[str, Any], given: dict[str, Any], others: int) -> dict[str, Any]:
+    own = exported | stated(**draft.cluster)
+    if "device" in given:  # the file's figures describe its own device
+        own = {key: value for key, value in own.items() if key in ("nodes", "devices_per_node")}
+    cluster = own | given
+    if "device" not in cluster:
+        cluster["device"] = _ASSUMED_DEVICE
+        draft.notes.append(
+            f"the file names no device; {_ASSUMED_DEVICE} is assumed (--set cluster.device=NAME)"
+        )
+    width = count_of("cluster.devices_per_node", cluster.get("devices_per_node", _ASSUMED_NODE))
+    least = others * draft.least_dp
+    if "nodes" in cluster:
+        devices = count_of("cluster.nodes", cluster["nodes"]) * width
+        if "nodes" in given or (devices == draft.devices if draft.devices else devices % least == 0):
+            return cluster | {"devices_per_node": width}
+        draft.notes.append(f"the layout does not fit the {devices} devices that the file states")
+    devices = draft.devices or (width if width % least == 0 else least)
+    if "devices_per_node" not in given:
+        width = next(size for size in range(min(width, devices, 1024), 0, -1) if devices % size == 0)
+    cluster |= {"nodes": -(-devices // width), "devices_per_node": width}
+    if not draft.devices or devices > width:
+        draft.notes.append(
+            f"the cluster is taken as {cluster['nodes']} x {width} devices, "
+            f"{'as the layout needs' if draft.devices else 'the fewest nodes that hold the layout'} "
+            "(--set cluster.nodes=N, --set cluster.devices_per_node=N)"
+        )
+    return cluster
+
+
+def _by_layer(plan: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    if any(callable(value) for value in plan.values()):
+        layers = getattr(config_of(validate(ModelSection, model, "model")), "num_hidden_layers", None)
+        if count_of("num_hidden_layers", layers) > MAX_LAYERS:
+            raise InputError(f"the model has {layers:,} layers, over the limit of {MAX_LAYERS:,}")
+        plan = {key: value(layers) if callable(value) else value for key, value in plan.items()}
+        if isinstance(plan.get("recompute"), tuple):
+            plan["recompute"] = _ranges(plan["recompute"])
+    if isinstance(plan.get("pp_split"), list):
+        plan["pp_split"] = {"layers": plan["pp_split"]}
+    return plan
+
+
+def _ranges(modes: tuple[str, ...]) -> str | dict[str, str]:
+    if len(set(modes)) == 1:
+        return modes[0]
+    runs = [(mode, list(run)) for mode, run in groupby(range(len(modes)), modes.__getitem__)]
+    return {f"{run[0]}-{run[-1]}": mode for mode, run in runs if mode != "none"}

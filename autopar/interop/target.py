@@ -1,0 +1,75 @@
+"""What the exporters share: the plan to write, and the list of what a target cannot express."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+from autopar.config.job import Job
+from autopar.interop.shapes import config_of, shape_in
+from autopar.modules.families import CHUNKED_LOSS
+from autopar.plan.plan import Plan
+from autopar.plan.workload import Workload
+
+CLUSTER_COMMENT = "Cluster (autopar job format 1): "
+GATHERED_COMMENT = "zero_stage 3 keeps a pipeline's stages gathered, so nothing is resharded after forward."
+WSD_DECAY_SHARE = 0.2  # as autopar's own trainer decays
+
+
+@dataclass
+class Export:
+    workload: Workload
+    plan: Plan
+    refusals: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def job(self) -> Job:
+        return self.workload.job
+
+    @cached_property
+    def config(self) -> Any:
+        return config_of(self.job.model)
+
+    @cached_property
+    def shape(self) -> dict[str, Any]:
+        return shape_in(self.config)
+
+    def refuse_if(self, condition: Any, what: str, setting: str) -> None:
+        if condition:
+            self.refusals.append(f"{what} (--set {setting})")
+
+    def refuse_overrides(self, takes_chunked_loss: bool = False, takes_placements: bool = False) -> None:
+        for index, entry in enumerate(self.job.plan_overrides):
+            target = entry.replace_module or entry.local_compute_fn or entry.inner_wrapper
+            name = str(target["_target_"]) if target else "placements"
+            is_taken = takes_chunked_loss if name == CHUNKED_LOSS else takes_placements and not target
+            self.refuse_if(not is_taken, f"plan_overrides.{index}, {name}", "plan_overrides=[]")
+
+    def header(self, version: str, *lines: str) -> str:
+        """Comment lines. A name is escaped, so that no character of it ends its line."""
+        cluster = self.job.to_dict()["cluster"] | {
+            key: getattr(self.job.cluster, key) for key in ("nodes", "devices_per_node")
+        }
+        portable = {key: value for key, value in cluster.items() if key not in ("profile", "calibration")}
+        all_lines = [
+            f"Written by autopar for {version}.",
+            f"Plan: {self.plan.describe()}",
+            f"Model: {json.dumps(self.job.model.pretrained_model_name_or_path)}",
+            CLUSTER_COMMENT + json.dumps(portable),
+            *lines,
+        ]
+        inert = (line.replace("<", "\\u003c").replace(">", "\\u003e") for line in all_lines)
+        return "".join(f"# {line}\n" for line in inert)
+
+
+class Exporter(Protocol):
+    """A module that writes one format."""
+
+    VERSION: str
+    ENGINE: str  # that prices it
+
+    def check(self, export: Export) -> None:
+        """Records what the target cannot express."""
+
+    def write(self, export: Export) -> str: ...

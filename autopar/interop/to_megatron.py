@@ -1,0 +1,257 @@
+"""A launch script for Megatron-LM's pretrain_gpt.py."""
+
+import shlex
+from typing import Any
+
+from autopar.interop.draft import leading
+from autopar.interop.target import WSD_DECAY_SHARE, Export
+
+VERSION = "Megatron-LM 0.16"
+ENGINE = "megatron"
+_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "gpt2")
+_Arguments = dict[str, Any]  # True is a flag without a value; None and False are left out
+
+
+def check(export: Export) -> None:
+    job, plan, refuse_if = export.job, export.plan, export.refuse_if
+    _check_model(export)
+    export.refuse_overrides()
+    is_split = plan.tp_size > 1
+    refuse_if(is_split and not plan.loss_parallel, "tp with whole logits", "accelerator.loss_parallel=true")
+    for user, uses in (("experts", export.shape["num_experts"]), ("async_tp", job.accelerator.async_tp)):
+        refuse_if(
+            uses and is_split and not plan.sequence_parallel,
+            f"tp with {user} but without sequence parallelism",
+            "accelerator.sequence_parallel=true",
+        )
+    refuse_if(
+        _recompute(export) is None,
+        f"recompute {plan.describe_recompute()}: it recomputes every layer alike, "
+        "or equally many first layers of each stage in full",
+        "accelerator.recompute=full",
+    )
+    refuse_if(job.accelerator.offload, "accelerator.offload", "accelerator.offload=false")
+    refuse_if(job.training.compile, "training.compile", "training.compile=false")
+    refuse_if(
+        job.optimizer.name == "muon" and plan.zero_stage,
+        f"Muon with zero_stage {plan.zero_stage}",
+        "accelerator.zero_stage=0",
+    )
+    refuse_if(
+        plan.cp_size > 1
+        and plan.cp_method == "ulysses"
+        and export.shape["num_key_value_heads"] % (plan.tp_size * plan.cp_size),
+        "ulysses over more ranks than there are KV heads",
+        "accelerator.cp_method=gather_kv",
+    )
+    refuse_if(
+        plan.cp_size > 1 and job.model.attn_implementation == "eager",
+        "cp with eager attention",
+        "model.attn_implementation=sdpa",
+    )
+
+
+def _check_model(export: Export) -> None:
+    config, family = export.config, export.config.model_type
+    if family not in _FAMILIES:
+        export.refusals.append(f"a {family} model; it takes {', '.join(_FAMILIES)}")
+        return
+    unusual = {
+        "hidden_act": getattr(config, "hidden_act", "silu") != "silu",
+        "attention_bias": getattr(config, "attention_bias", False) != getattr(config, "mlp_bias", False),
+        "mlp_only_layers": getattr(config, "mlp_only_layers", None),
+        "decoder_sparse_step": getattr(config, "decoder_sparse_step", 1) != 1,
+        "use_sliding_window": getattr(config, "use_sliding_window", False),
+    }
+    export.refusals += [
+        f"the model's {name} {getattr(config, name, None)!r}" for name, is_so in unusual.items() if is_so
+    ]
+    if _rope(export).get("rope_type", "default") not in ("default", "llama3"):
+        export.notes.append("the model's rope scaling is not written; add its arguments to the script")
+
+
+def _rope(export: Export) -> dict[str, Any]:
+    return getattr(export.config, "rope_parameters", None) or {}
+
+
+def write(export: Export) -> str:
+    cluster = export.job.cluster
+    launcher = {"nnodes": cluster.nodes, "nproc-per-node": cluster.devices_per_node}
+    groups = {
+        "MODEL_ARGS": _model(export) | _experts(export),
+        "PARALLEL_ARGS": _layout(export) | (_recompute(export) or {}),
+        "TRAINING_ARGS": _training(export),
+    }
+    arrays = "".join(
+        f"{name}=(\n" + "".join(f"    {line}\n" for line in _words(arguments)) + ")\n"
+        for name, arguments in groups.items()
+    )
+    # Megatron needs one queue to order tp traffic; its FSDP needs several to overlap.
+    queues = "export CUDA_DEVICE_MAX_CONNECTIONS=1\n" * (export.plan.zero_stage < 2)
+    used = " ".join(f'"${{{name}[@]}}"' for name in groups)
+    header = export.header(
+        VERSION, "Run it on each node, with your data, tokenizer and checkpoint arguments."
+    )
+    return (
+        f"#!/bin/bash\n{header}{queues}\n{arrays}\n"
+        f'torchrun {" ".join(_words(launcher))} --node-rank "${{NODE_RANK:-0}}" \\\n'
+        '    --master-addr "${MASTER_ADDR:-localhost}" --master-port "${MASTER_PORT:-29500}" \\\n'
+        f'    pretrain_gpt.py {used} "$@"\n'
+    )
+
+
+def _words(arguments: _Arguments) -> list[str]:
+    return [
+        f"--{flag}" if value is True else f"--{flag} {shlex.quote(str(value))}"
+        for flag, value in arguments.items()
+        if value is not None and value is not False
+    ]
+
+
+def _model(export: Export) -> _Arguments:
+    config, shape, family = export.config, export.shape, export.config.model_type
+    is_grouped = shape["num_key_value_heads"] != shape["num_attention_heads"]
+    arguments = {
+        "num-layers": shape["num_hidden_layers"],
+        "hidden-size": shape["hidden_size"],
+        "ffn-hidden-size": shape["intermediate_size"] or 4 * shape["hidden_size"],
+        "num-attention-heads": shape["num_attention_heads"],
+        "group-query-attention": is_grouped,
+        "num-query-groups": is_grouped and shape["num_key_value_heads"],
+        "kv-channels": shape["v_head_dim"] or shape["head_dim"],
+        "vocab-size": shape["vocab_size"],
+        "make-vocab-size-divisible-by": 1,
+        "max-position-embeddings": max(shape["max_position_embeddings"], export.job.training.seq_len),
+        "untie-embeddings-and-output-weights": not shape["tie_word_embeddings"],
+        "attention-backend": export.job.model.attn_implementation == "eager" and "unfused",
+    }
+    if family == "gpt2":
+        return arguments | {"attention-dropout": config.attn_pdrop, "hidden-dropout": config.resid_pdrop}
+    is_scaled = _rope(export).get("rope_type") == "llama3"
+    window = getattr(config, "sliding_window", None)
+    arguments |= {
+        "swiglu": True,
+        "normalization": "RMSNorm",
+        "norm-epsilon": config.rms_norm_eps,
+        "position-embedding-type": "rope",
+        "rotary-base": int(shape["rope_theta"]),
+        "use-rope-scaling": is_scaled,
+        "rope-scaling-factor": is_scaled and _rope(export)["factor"],
+        "disable-bias-linear": not getattr(config, "mlp_bias", False),
+        "add-qkv-bias": family == "qwen2",
+        "qk-layernorm": family in ("qwen3", "qwen3_moe", "deepseek_v3"),
+        "window-size": f"{window - 1},0" if window else None,
+        "attention-dropout": config.attention_dropout or 0.0,
+        "hidden-dropout": 0.0,
+        "mtp-num-layers": export.workload.graph.mtp_layers or None,
+    }
+    if family == "deepseek_v3":
+        arguments |= {
+            "multi-latent-attention": True,
+            "rope-type": "rope",
+            "q-lora-rank": shape["q_lora_rank"],
+            "kv-lora-rank": shape["kv_lora_rank"],
+            "qk-head-dim": shape["qk_nope_head_dim"],
+            "qk-pos-emb-head-dim": shape["qk_rope_head_dim"],
+            "v-head-dim": shape["v_head_dim"],
+        }
+    return arguments
+
+
+def _experts(export: Export) -> _Arguments:
+    config, shape = export.config, export.shape
+    if not shape["num_experts"]:
+        return {}
+    width = shape["moe_intermediate_size"] or shape["intermediate_size"]
+    dense = min(shape["first_k_dense_replace"] or 0, shape["num_hidden_layers"])
+    arguments = {
+        "num-experts": shape["num_experts"],
+        "moe-router-topk": shape["num_experts_per_tok"],
+        "moe-ffn-hidden-size": width,
+        "moe-shared-expert-intermediate-size": width * (shape["n_shared_experts"] or 0) or None,
+        "moe-layer-freq": f"([0]*{dense}+[1]*{shape['num_hidden_layers'] - dense})" if dense else None,
+        "moe-grouped-gemm": True,
+        "moe-token-dispatcher-type": "alltoall",
+    }
+    if config.model_type != "deepseek_v3":
+        return arguments | {"moe-router-pre-softmax": not getattr(config, "norm_topk_prob", True)}
+    return arguments | {
+        "moe-router-score-function": "sigmoid",
+        "moe-router-enable-expert-bias": True,
+        "moe-router-bias-update-rate": export.job.training.router_bias_rate,
+        "moe-router-num-groups": shape["n_group"],
+        "moe-router-group-topk": shape["topk_group"],
+        "moe-router-topk-scaling-factor": config.routed_scaling_factor,
+    }
+
+
+def _layout(export: Export) -> _Arguments:
+    plan, stage = export.plan, export.plan.zero_stage
+    stages = "|".join(f"t*{size}" if size else "" for size in plan.pp_split)
+    has_experts = bool(export.shape["num_experts"])
+    return {
+        "tensor-model-parallel-size": plan.tp_size,
+        "sequence-parallel": plan.sequence_parallel,
+        "tp-comm-overlap": export.job.accelerator.async_tp and plan.tp_size > 1,
+        "context-parallel-size": plan.cp_size,
+        "cp-comm-type": plan.cp_size > 1 and ("a2a" if plan.cp_method == "ulysses" else "p2p"),
+        "expert-model-parallel-size": has_experts and plan.ep_size,
+        "expert-tensor-parallel-size": has_experts and (1 if plan.ep_size > 1 else plan.tp_size),
+        "pipeline-model-parallel-size": plan.pp_size,
+        "pipeline-model-parallel-layout": plan.pp_size > 1
+        and f"E{stages}{'m' * export.workload.graph.mtp_layers}L",
+        "use-distributed-optimizer": stage > 0,
+        "num-distributed-optimizer-instances": stage > 0 and plan.dp_size // plan.dp_shard_size,
+        "use-megatron-fsdp": stage > 1,
+        "data-parallel-sharding-strategy": {2: "optim_grads", 3: "optim_grads_params"}.get(stage),
+        "ckpt-format": stage > 1 and "fsdp_dtensor",
+        "no-gradient-accumulation-fusion": stage > 1,
+        "overlap-grad-reduce": export.job.optimizer.name != "muon",
+        "overlap-param-gather": stage > 0,
+    }
+
+
+def _recompute(export: Export) -> _Arguments | None:
+    plan = export.plan
+    if set(plan.recompute) == {"none"}:
+        return {}
+    if set(plan.recompute) == {"selective"}:
+        return {"recompute-granularity": "selective"}
+    if set(plan.recompute) == {"full"}:
+        return {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
+    stages = len(plan.pp_split)
+    count = max(
+        [plan.recompute[layer] for layer in plan.layers_in(stage)].count("full") for stage in range(stages)
+    )
+    if tuple(leading(list(plan.pp_split), [count] * stages, [0] * stages)) != plan.recompute:
+        return None
+    return {"recompute-granularity": "full", "recompute-method": "block", "recompute-num-layers": count}
+
+
+def _training(export: Export) -> _Arguments:
+    training, optimizer = export.job.training, export.job.optimizer
+    is_wsd = optimizer.schedule == "wsd"
+    return {
+        "seq-length": training.seq_len,
+        "micro-batch-size": export.plan.micro_batch_size,
+        "global-batch-size": training.global_batch_size,
+        "bf16": training.precision in ("bf16", "fp8"),
+        "fp16": training.precision == "fp16",
+        "fp8-format": training.precision == "fp8" and "hybrid",
+        "cross-entropy-loss-fusion": True,
+        "train-iters": training.steps,
+        "clip-grad": training.max_grad_norm or 0.0,
+        "optimizer": optimizer.name.replace("adamw", "adam"),
+        "lr": optimizer.lr,
+        "min-lr": optimizer.min_lr,
+        "lr-decay-style": "WSD" if is_wsd else optimizer.schedule,
+        "lr-wsd-decay-style": is_wsd and "linear",
+        "lr-wsd-decay-iters": is_wsd and round(training.steps * WSD_DECAY_SHARE),
+        "lr-warmup-iters": optimizer.warmup_steps,
+        "weight-decay": optimizer.weight_decay,
+        "adam-beta1": optimizer.betas[0],
+        "adam-beta2": optimizer.betas[1],
+        "adam-eps": optimizer.eps,
+        "sgd-momentum": optimizer.name == "sgd" and (optimizer.momentum or 0.0),
+        "muon-momentum": optimizer.name == "muon" and optimizer.momentum,
+    }

@@ -1,0 +1,241 @@
+"""A Python module whose one function returns torchtitan's Trainer.Config."""
+
+import textwrap
+from typing import Any
+
+from autopar.config.job import ModelSection
+from autopar.interop.fields import stated
+from autopar.interop.from_torchtitan import SCHEDULES, flavors
+from autopar.interop.shapes import config_of, shape_in
+from autopar.interop.target import WSD_DECAY_SHARE, Export
+
+VERSION = "torchtitan 0.3.0"
+ENGINE = "torchtitan"
+_DTYPES = {"bf16": "bfloat16", "fp8": "bfloat16", "fp32": "float32"}
+_CHECKPOINTING = {"none": "None", "selective": "SelectiveAC.Config()", "full": "FullAC.Config()"}
+# These change no weight's shape, or are handled apart.
+_FREE = ("num_hidden_layers", "max_position_embeddings", "num_nextn_predict_layers", "rope_theta")
+_LLAMA_SHAPE = (
+    "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size "
+    "tie_word_embeddings rope_theta"
+)
+_IMPORTS = """\
+from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
+from torchtitan.components.optimizer import LRSchedulersContainer, default_adamw
+from torchtitan.components.quantization import Float8LinearConverter
+from torchtitan.config import CompileConfig, DebugConfig, ParallelismConfig, TrainingConfig
+from torchtitan.distributed.activation_checkpoint import FullAC, SelectiveAC
+from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataLoader
+from torchtitan.models.{family} import model_registry
+from torchtitan.trainer import Trainer
+"""
+_WITH_LAYERS = '''
+
+def _with_layers(model_spec, layers):
+    """A registered flavor at another depth. Added layers repeat its last two."""
+    from copy import deepcopy
+
+    own = model_spec.model.layers
+    model_spec.model.layers = own[:layers] + [deepcopy(own[-2 + i % 2]) for i in range(layers - len(own))]
+    return model_spec
+'''
+_LLAMA = '''
+
+def _llama(
+    num_hidden_layers, hidden_size, intermediate_size, num_attention_heads, num_key_value_heads,
+    vocab_size, tie_word_embeddings, rope_theta, rope_scaling, converters=(),
+):
+    """A Llama of a size that torchtitan does not register."""
+    from torchtitan.models import llama3
+
+    model_spec = model_registry("1B" if tie_word_embeddings else "8B")
+    model = model_spec.model
+    model.dim = model.norm.normalized_shape = hidden_size
+    model.tok_embeddings.embedding_dim = model.lm_head.in_features = hidden_size
+    model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = vocab_size
+    model.lm_head.param_init = llama3._output_linear_init(hidden_size)
+    rope = llama3.ComplexRoPE.Config(
+        dim=hidden_size // num_attention_heads, max_seq_len=131072, theta=rope_theta, scaling=rope_scaling
+    )
+    model.layers = llama3._build_llama3_layers(
+        n_layers=num_hidden_layers, dim=hidden_size, hidden_dim=intermediate_size, rope=rope,
+        n_heads=num_attention_heads, n_kv_heads=num_key_value_heads, attn_backend="flex",
+    )
+    for converter in converters:
+        model_spec.model = converter.build().convert(model_spec.model)
+    return model_spec
+'''
+
+
+class _Code(str):
+    """Source that is written as it stands; every other value is written as a literal."""
+
+
+def check(export: Export) -> None:
+    job, plan, refuse_if = export.job, export.plan, export.refuse_if
+    if _flavor(export) is None and not _is_plain_llama(export):
+        known = "; ".join(f"{family} {', '.join(sizes)}" for family, sizes in flavors().items())
+        export.refusals.append(f"this {export.config.model_type} model; it takes any Llama, and {known}")
+    export.refuse_overrides(takes_chunked_loss=True)
+    refuse_if(len(set(plan.recompute)) > 1, "recompute that differs by layer", "accelerator.recompute=full")
+    refuse_if(
+        plan.tp_size > 1 and not plan.loss_parallel, "tp with whole logits", "accelerator.loss_parallel=true"
+    )
+    refuse_if(
+        plan.zero_stage == 0 and plan.cp_size * plan.ep_size > 1,
+        "zero_stage 0 with cp or ep",
+        "accelerator.zero_stage=3",
+    )
+    refuse_if(
+        plan.pp_size > 1 and export.shape["tie_word_embeddings"],
+        "pp with tied embeddings",
+        "accelerator.pp_size=1",
+    )
+    refuse_if(
+        job.accelerator.async_tp and not job.training.compile,
+        "async_tp without compilation",
+        "training.compile=true",
+    )
+    refuse_if(job.training.precision == "fp16", "training.precision fp16", "training.precision=bf16")
+    refuse_if(job.model.attn_implementation == "eager", "eager attention", "model.attn_implementation=sdpa")
+    refuse_if(job.optimizer.name != "adamw", f"the optimizer {job.optimizer.name}", "optimizer.name=adamw")
+
+
+def _has_extras(config: Any) -> bool:
+    is_biased = config.model_type != "gpt_oss" and getattr(config, "attention_bias", False)
+    extras = ("mlp_bias", "mlp_only_layers", "use_sliding_window")
+    return is_biased or any(getattr(config, name, False) for name in extras) or config.hidden_act != "silu"
+
+
+def _is_plain_llama(export: Export) -> bool:
+    shape = export.shape
+    is_llama = export.config.model_type == "llama" and not _has_extras(export.config)
+    return is_llama and shape["head_dim"] * shape["num_attention_heads"] == shape["hidden_size"]
+
+
+def _flavor(export: Export) -> tuple[str, str, int] | None:
+    """The registered family and flavor of these shapes, and its own depth."""
+    for family, sizes in flavors().items():
+        for flavor, entry in sizes.items():
+            if "preset" not in entry:
+                continue
+            config = config_of(
+                ModelSection.model_validate({"pretrained_model_name_or_path": entry["preset"]})
+            )
+            shape = shape_in(config) | {key: value for key, value in entry.items() if key != "preset"}
+            if config.model_type != export.config.model_type or _has_extras(export.config):
+                continue
+            # Every layer of this family has experts, so its dense width is unused.
+            free = (*_FREE, "intermediate_size") if config.model_type == "qwen3_moe" else _FREE
+            if all(
+                (export.shape[key] or 0) == (value or 0) for key, value in shape.items() if key not in free
+            ):
+                return family, flavor, shape["num_hidden_layers"]
+    return None
+
+
+def _call(name: str, /, *positional: Any, **arguments: Any) -> _Code:
+    def show(value: Any) -> str:
+        return value if isinstance(value, _Code) else ascii(value)
+
+    items = [*map(show, positional), *(f"{key}={show(value)}" for key, value in stated(**arguments).items())]
+    line = f"{name}({', '.join(items)})"
+    if len(line) <= 80 and "\n" not in line:
+        return _Code(line)
+    return _Code(f"{name}(\n" + textwrap.indent("".join(f"{item},\n" for item in items), "    ") + ")")
+
+
+def write(export: Export) -> str:
+    job, plan = export.job, export.plan
+    training, optimizer, graph = job.training, job.optimizer, export.workload.graph
+    family, helper, model_spec = _model(export)
+    loss = _call("CrossEntropyLoss.Config", global_vocab_size=graph.vocab_size)
+    passes = plan.micro_batches(training.global_batch_size) if plan.pp_size > 1 else 1
+    config = _call(
+        "Trainer.Config",
+        model_spec=model_spec,
+        loss=_call("ChunkedLossWrapper.Config", loss_fn=loss, num_chunks=graph.loss_chunks)
+        if graph.loss_chunks
+        else loss,
+        training=_call(
+            "TrainingConfig",
+            seq_len=training.seq_len,
+            global_batch_size=training.global_batch_size,
+            local_batch_size=plan.micro_batch_size * passes,
+            mixed_precision_param=_DTYPES[training.precision],
+            enable_cpu_offload=export.workload.offloads,
+            disable_cuda_graphs=True,  # they were not priced, and work with neither pp nor ep
+            steps=training.steps,
+            max_norm=training.max_grad_norm or 1e9,  # torchtitan always clips
+        ),
+        parallelism=_parallelism(export),
+        activation_checkpoint=_Code(_CHECKPOINTING[plan.recompute[0]]),
+        compile=_call(
+            "CompileConfig", enable=training.compile, enable_async_tensor_parallel=job.accelerator.async_tp
+        ),
+        optimizer=_call(
+            "default_adamw",
+            **{key: getattr(optimizer, key) for key in ("lr", "betas", "eps", "weight_decay")},
+        ),
+        lr_scheduler=_call(
+            "LRSchedulersContainer.Config",
+            warmup_steps=optimizer.warmup_steps,
+            decay_ratio={"constant": 0.0, "wsd": WSD_DECAY_SHARE}.get(optimizer.schedule),
+            decay_type="cosine" if optimizer.schedule == "cosine" else "linear",
+            min_lr_factor=optimizer.min_lr / optimizer.lr if optimizer.lr else 0.0,
+        ),
+        debug=_call("DebugConfig", seed=training.seed),
+        dataloader=_call("HuggingFaceTextDataLoader.Config", dataset="c4"),
+    )
+    header = export.header(
+        VERSION,
+        "Set hf_assets_path, dataloader and checkpoint, then train with --module THIS_MODULE --config plan.",
+    )
+    body = textwrap.indent(f"return {config}\n", "    ")
+    return f"{header}{_IMPORTS.format(family=family)}{helper}\n\ndef plan() -> Trainer.Config:\n{body}"
+
+
+def _model(export: Export) -> tuple[str, str, _Code]:
+    """The family, the source of the helper that builds the model, and its call."""
+    converters = None
+    if export.job.training.precision == "fp8":
+        kept = ["lm_head", "router.gate"]
+        converter = _call(
+            "Float8LinearConverter.Config",
+            filter_fqns=kept,
+            model_compile_enabled=export.job.training.compile,
+        )
+        converters = _Code(f"[{converter}]")
+    if (found := _flavor(export)) is None:
+        shape = {key: export.shape[key] for key in _LLAMA_SHAPE.split()}
+        scaling = "llama" if export.config.rope_parameters.get("rope_type") == "llama3" else "none"
+        return "llama3", _LLAMA, _call("_llama", **shape, rope_scaling=scaling, converters=converters)
+    family, flavor, depth = found
+    registered = _call("model_registry", flavor, converters=converters)
+    if (layers := export.shape["num_hidden_layers"]) == depth:
+        return family, "", registered
+    return family, _WITH_LAYERS, _call("_with_layers", model_spec=registered, layers=layers)
+
+
+def _parallelism(export: Export) -> _Code:
+    plan = export.plan
+    parts = [[f"layers.{layer}" for layer in plan.layers_in(stage)] for stage in range(len(plan.pp_split))]
+    parts[0].insert(0, "tok_embeddings")
+    parts[-1] += ["norm", "lm_head"]
+    pipeline = {
+        "pipeline_parallel_schedule": SCHEDULES[plan.pp_schedule],
+        "pipeline_parallel_microbatch_size": plan.micro_batch_size,
+        "module_fqns_per_model_part": _Code("[\n" + "".join(f"    {part},\n" for part in parts) + "]"),
+    }
+    return _call(
+        "ParallelismConfig",
+        data_parallel_replicate_degree=plan.dp_size // plan.dp_shard_size,
+        data_parallel_shard_degree=plan.dp_shard_size,
+        fsdp_reshard_after_forward={2: "never", 3: "default"}.get(plan.zero_stage),
+        tensor_parallel_degree=plan.tp_size,
+        enable_sequence_parallel=plan.sequence_parallel,
+        context_parallel_degree=plan.cp_size,
+        expert_parallel_degree=plan.ep_size,
+        pipeline_parallel_degree=plan.pp_size,
+        **(pipeline if plan.pp_size > 1 else {}),
+    )
