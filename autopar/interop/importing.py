@@ -18,7 +18,7 @@ from autopar.errors import InputError
 from autopar.interop import from_hyper_parallel, from_megatron, from_mindformers, from_torchtitan
 from autopar.interop.draft import Draft, Parser
 from autopar.interop.fields import count_of, stated
-from autopar.interop.shapes import config_of, model_section
+from autopar.interop.shapes import COUNTS, NEEDED, config_of, model_section
 from autopar.interop.target import CLUSTER_COMMENT
 from autopar.plan.plan import plan_of
 from autopar.plan.workload import workload_of
@@ -78,7 +78,9 @@ def _job(draft: Draft, exported: dict[str, Any], folder: Path, sets: list[str]) 
     chosen = given.get("model.pretrained_model_name_or_path", given.get("model.model_name_or_path"))
     if isinstance(chosen, str) and Path(chosen).exists():
         chosen = str(Path(chosen).absolute())
-    draft.shape |= _section(given, "model.config_overrides")
+    for name, value in _section(given, "model.config_overrides").items():
+        if name in COUNTS and value is not None:
+            draft.shape[name] = count_of(f"model.config_overrides.{name}", value, least=int(name in NEEDED))
     draft.plan |= _section(given, "accelerator")
     model = model_section(draft, folder, chosen)
     others = prod(count_of(key, draft.plan.get(key) or 1) for key in ("tp_size", "cp_size", "pp_size"))

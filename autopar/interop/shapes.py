@@ -39,11 +39,11 @@ COUNTS = {
     "qk_rope_head_dim": (),
     "v_head_dim": (),
 }
-_NEEDED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+NEEDED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
 _WITH_EXPERTS = {"llama": "mixtral", "mistral": "mixtral", "qwen2": "qwen2_moe", "qwen3": "qwen3_moe"}
 _OTHER_NAMES = {"deepseek": "deepseek_v3", "gpt": "gpt2", "qwen25": "qwen2", "qwen15": "qwen2"}
-# A preset has the field for MTP layers, which Transformers' own config lacks.
-_BASES = {"deepseek_v3": "deepseek-v3"}
+# These presets have a field that the family's default config lacks: MTP layers, head_dim.
+_BASES = {"deepseek_v3": "deepseek-v3", "qwen3_moe": "qwen3-30b-a3b"}
 _KEY = "model.pretrained_model_name_or_path"
 
 
@@ -58,8 +58,7 @@ def read_shape(fields: Fields, *sections: str) -> dict[str, Any]:
         return [f"{section}.{name}" for section in sections for name in names]
 
     counts = {
-        name: fields.count(*keys(name, *others), least=int(name in _NEEDED))
-        for name, others in COUNTS.items()
+        name: fields.count(*keys(name, *others), least=int(name in NEEDED)) for name, others in COUNTS.items()
     }
     return stated(
         **counts,
@@ -79,6 +78,17 @@ def config_of(model: ModelSection) -> Any:
     return load_config(model).get_text_config()
 
 
+def base_config(name: Any) -> Any:
+    """Without overrides; not to be changed."""
+    model = validate(ModelSection, {"pretrained_model_name_or_path": name}, "model")
+    return _built_in(name) if name in presets() or name.startswith(TYPE_PREFIX) else config_of(model)
+
+
+@cache
+def _built_in(name: str) -> Any:
+    return config_of(ModelSection.model_validate({"pretrained_model_name_or_path": name}))
+
+
 def shape_in(config: Any) -> dict[str, Any]:
     shape = {name: getattr(config, _field_of(config, name) or name, None) for name in COUNTS}
     if shape["hidden_size"] and shape["num_attention_heads"]:
@@ -96,14 +106,18 @@ def model_section(draft: Draft, folder: Path, chosen: str | None) -> dict[str, A
         model_type = _model_type(draft)
         shape = _completed(draft, model_type)
         base = _BASES.get(model_type, TYPE_PREFIX + model_type)
-    config = config_of(validate(ModelSection, {"pretrained_model_name_or_path": base}, "model"))
+    config = base_config(base)
     overrides, lost = {}, []
+    width, heads = (draft.shape.get(name) for name in ("hidden_size", "num_attention_heads"))
+    usual_head_dim = width and heads and width / heads
     for name, value in shape.items():
         if name == "rope_theta" and "rope_theta" in (rope := getattr(config, "rope_parameters", None) or {}):
             if value != rope["rope_theta"]:
                 overrides["rope_parameters"] = rope | {"rope_theta": value}
         elif field := _field_of(config, name):
             overrides[field] = None if name == "q_lora_rank" and not value else value
+        elif name == "head_dim" and value == usual_head_dim:
+            continue
         elif value and draft.shape.get(name) == value:
             lost.append(name)
     if lost:
@@ -129,7 +143,7 @@ def _published(draft: Draft, folder: Path) -> str | None:
         return os.path.normpath(folder.absolute() / source)
     if source.startswith(TYPE_PREFIX) or source in presets():
         return source
-    if all(name in draft.shape for name in _NEEDED):
+    if all(name in draft.shape for name in NEEDED):
         return None
     for name in (source, *draft.names):
         last = _squeezed(name.rstrip("/").rpartition("/")[2])
@@ -138,7 +152,7 @@ def _published(draft: Draft, folder: Path) -> str | None:
             return preset
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         return source
-    missing = ", ".join(name for name in _NEEDED if name not in draft.shape)
+    missing = ", ".join(name for name in NEEDED if name not in draft.shape)
     raise InputError(
         f"the model {source or next(filter(None, draft.names), '')!r} is no folder here, preset or hub id, "
         f"and the file does not state its {missing}; name it with --set {_KEY}=NAME"

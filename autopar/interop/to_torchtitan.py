@@ -3,10 +3,9 @@
 import textwrap
 from typing import Any
 
-from autopar.config.job import ModelSection
 from autopar.interop.fields import stated
 from autopar.interop.from_torchtitan import SCHEDULES, flavors
-from autopar.interop.shapes import config_of, shape_in
+from autopar.interop.shapes import base_config, shape_in
 from autopar.interop.target import WSD_DECAY_SHARE, Export
 
 VERSION = "torchtitan 0.3.0"
@@ -119,9 +118,7 @@ def _flavor(export: Export) -> tuple[str, str, int] | None:
         for flavor, entry in sizes.items():
             if "preset" not in entry:
                 continue
-            config = config_of(
-                ModelSection.model_validate({"pretrained_model_name_or_path": entry["preset"]})
-            )
+            config = base_config(entry["preset"])
             shape = shape_in(config) | {key: value for key, value in entry.items() if key != "preset"}
             if config.model_type != export.config.model_type or _has_extras(export.config):
                 continue

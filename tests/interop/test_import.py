@@ -1,0 +1,170 @@
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+import autopar
+from autopar.errors import AutoparError, InputError
+from autopar.interop.importing import import_job, read_job
+from autopar.interop.shapes import ffn_width
+from autopar.interop.shell import Script
+from autopar.plan.plan import plan_of
+from autopar.plan.workload import workload_of
+from tests.helpers import SHARED, needs_shared
+from tests.helpers.commands import run_command
+
+SAMPLES = Path(__file__).with_name("samples")
+LETTERS = {"n": "none", "s": "selective", "f": "full"}
+
+
+def edited(tmp_path, name, old, new):
+    text = (SAMPLES / name).read_text()
+    assert old in text
+    (tmp_path / name).write_text(text.replace(old, new))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "recompute", "batch", "micro_batch", "ignored"),
+    [
+        ("mindformers.yaml", (4, 2), "fsnnsn", 16, 2, ["callbacks"]),
+        ("hyper_parallel.yaml", (1, 2, 2, 1), "fffnnf", 16, 2, []),
+        ("megatron.sh", (4, 2), "fffnff", 16, 1, ["--save"]),
+        ("torchtitan.toml", (1, 2, 2, 1), "nnfnnf", 8, 1, ["metrics"]),
+    ],
+)
+def test_each_format_gives_its_layout(
+    name, split, recompute, batch, micro_batch, ignored, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    imported = import_job(SAMPLES / name)
+    plan = plan_of(workload_of(imported.job))
+    assert (plan.dp_size, plan.dp_shard_size, plan.tp_size, plan.pp_size) == (2, 2, 2, 2)
+    assert (plan.pp_split, plan.micro_batch_size) == (split, micro_batch)
+    assert plan.recompute == tuple(LETTERS[letter] for letter in recompute)
+    assert (imported.job.training.global_batch_size, imported.ignored) == (batch, ignored)
+    assert autopar.estimate(imported.job).fits
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_python_config_is_read_and_not_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"--function.*base, wide"):
+        read_job(SAMPLES / "torchtitan.py.txt")
+    imported = read_job(SAMPLES / "torchtitan.py.txt", ["cluster.nodes=2"], "wide")
+    job = imported.job
+    assert (job.accelerator.tp_size, job.accelerator.dp_size, job.accelerator.recompute) == (4, 4, "none")
+    assert (job.training.seq_len, job.training.global_batch_size) == (128, 8)
+    assert "the code on line 16 was not followed" in imported.notes
+    assert not list(tmp_path.iterdir())
+
+
+def test_ffn_width():
+    assert (ffn_width(4096, None, 256), ffn_width(8192, 1.3, 4096)) == (11008, 28672)
+
+
+def test_optimizers_and_what_is_left_out():
+    assert read_job(SAMPLES / "mindformers.yaml").job.optimizer.name == "muon"
+    notes = " ".join(read_job(SAMPLES / "hyper_parallel.yaml").notes)
+    assert "names no optimizer" in notes
+    assert "plan_overrides.0" in notes
+
+
+def test_the_declared_architecture_beats_the_name(tmp_path):
+    path = edited(
+        tmp_path, "mindformers.yaml", "    offset:", "    architectures: [Qwen3ForCausalLM]\n    offset:"
+    )
+    assert read_job(path).job.model.pretrained_model_name_or_path == "type:qwen3"
+    assert read_job(SAMPLES / "mindformers.yaml").job.model.pretrained_model_name_or_path == "type:llama"
+
+
+def test_another_cluster_keeps_the_batch():
+    job = read_job(SAMPLES / "torchtitan.toml", ["cluster.nodes=2", "cluster.device=a100-sxm-80gb"]).job
+    assert (job.accelerator.dp_size, job.accelerator.dp_shard_size, job.training.global_batch_size) == (
+        4,
+        4,
+        8,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("megatron.sh", "WIDTH=64", "WIDTH=$(nproc)", "--hidden-size is known only when the script runs"),
+        ("megatron.sh", "PP=2", "PP=4", "would hold 5 of the 6 layers"),
+        ("megatron.sh", "TP=2", "TP=3", "tp_size is 3"),
+        ("mindformers.yaml", "[1, -1]", "[1, 0]", "all 6 layers, not 7"),
+        ("hyper_parallel.yaml", "Tiny-Llama", "Ours", "--set model.pretrained_model_name_or_path"),
+        ("torchtitan.toml", "seq_len = 128", "seq_len = true", "training.seq_len is True"),
+    ],
+)
+def test_faults_are_named(tmp_path, name, old, new, message):
+    with pytest.raises(InputError, match=message):
+        import_job(edited(tmp_path, name, old, new))
+
+
+def test_variables_cannot_grow_without_bound():
+    with pytest.raises(InputError, match="expand to over"):
+        Script("A=xxxxxxxx\n" + "A=$A$A$A\n" * 40)
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
+def test_any_input_gives_a_job_or_an_error(sample, tmp_path):
+    words = re.findall(r"[\w.-]+|.", sample.read_text(), re.S)
+    strange = [
+        "0",
+        "-1",
+        "1e99",
+        "999999999",
+        "null",
+        "true",
+        "[]",
+        "{}",
+        "[[1]]",
+        "{a: 1}",
+        '"x"',
+        ".nan",
+        "1.5",
+    ]
+    strange += ["", "\n", "'", "(", ")", "$", "${", "\\", ";;", "\x00", "é", "auto", "fi", "None"]
+    chance, outcomes = random.Random(0), set()
+    for _ in range(120):
+        changed = list(words)
+        for _ in range(chance.randint(1, 2)):
+            values = [i for i, word in enumerate(words) if word[0].isdigit() or chance.random() < 0.1]
+            changed[chance.choice(values)] = chance.choice(strange)
+        (tmp_path / "config").write_text("".join(changed))
+        try:
+            outcomes.add(type(read_job(tmp_path / "config", function="wide").job))
+        except AutoparError:
+            outcomes.add(AutoparError)
+    assert outcomes == {autopar.Job, AutoparError}
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("finetune_llama3_1_70b", 70_553_706_496),
+        ("pretrain_mixtral-8x7b", 46_702_792_704),
+        ("pretrain_qwen3_32b_4k", 32_762_123_264),
+        ("pretrain_deepseek3_671b", 671_026_404_352),
+    ],
+)
+def test_published_mindformers_configs(name, parameters):
+    job = import_job(SHARED / "foreign" / "mindformers" / f"{name}.yaml").job
+    assert workload_of(job).graph.parameter_count == parameters
+    assert autopar.estimate(job).step_time_s > 0
+
+
+def test_the_commands(capfd, tmp_path):
+    job = tmp_path / "job.yaml"
+    printed = run_command(capfd, "import", SAMPLES / "megatron.sh", "-o", job, "--json")
+    assert json.loads(printed.out)["format"] == "Megatron"
+    assert "Not carried over: --save" in printed.err
+    assert run_command(capfd, "import", SAMPLES / "megatron.sh").out == job.read_text()
+    assert "'Et*4|t*2L'" in run_command(capfd, "export", job, "--to", "megatron").out
+    assert "job already" in run_command(capfd, "import", job, status=2).err
+    run_command(capfd, "export", job, "--to", "megatron", "-o", job, status=2)
