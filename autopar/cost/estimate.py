@@ -162,7 +162,7 @@ def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
         fits=bool(tensors.max() <= limit_bytes and host_bytes <= hardware.host_memory_bytes),
         host_memory_gib=host_bytes / GIB,
         usable_memory_gib=hardware.usable_bytes / GIB,
-        time_breakdown_s=_time_items(
+        time_breakdown_s=time_items(
             pipeline, counts[own_s.argmax()].sum(0), wait_s.sum() - wait_s[own_s.argmax()]
         ),
         memory_breakdown_gib=fullest.memory_breakdown_gib,
@@ -175,7 +175,7 @@ def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
     )
 
 
-def _time_items(pipeline: Pipeline, held: np.ndarray, bubble_s: float) -> dict[str, float]:
+def time_items(pipeline: Pipeline, held: np.ndarray, bubble_s: float) -> dict[str, float]:
     units, m = pipeline.units, pipeline.micro_batches
     items = {name: m * (held * cost[0]).sum() for name, cost in units.micro_items_s.items()}
     items["pp"] = (

@@ -12,7 +12,7 @@ from autopar.config.job import ModelSection
 from autopar.errors import InputError, one_line, suggest
 
 _KEY = "model.pretrained_model_name_or_path"
-TYPE_PREFIX = "type:"  # type:llama is that family's default config, for config_overrides to shape
+TYPE_PREFIX = "type:"  # "type:llama" is that family's default config, for config_overrides to shape
 # How Transformers writes what JSON has no number for.
 _NON_FINITE = [("__float__", text) for text in ("Infinity", "-Infinity", "NaN")]
 

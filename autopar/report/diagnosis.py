@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autopar.config.job import Job
-from autopar.cost.estimate import Estimate, _time_items, counts_of, pipeline_of
+from autopar.cost.estimate import Estimate, time_items, counts_of, pipeline_of
 from autopar.cost.points import Points
 from autopar.cost.ranks import step_s
 from autopar.cost.units import unit_costs
@@ -72,7 +72,7 @@ def rank_times_s(workload: Workload, plan: Plan) -> list[dict[str, float]]:
     counts = counts_of(workload, plan)
     own_s, wait_s = pipeline.times_s(counts)
     idle_s = np.maximum(step_s(own_s, wait_s) - own_s - wait_s, 0) * (plan.pp_size > 1)
-    return [_time_items(pipeline, held.sum(0), idle) for held, idle in zip(counts, idle_s, strict=True)]
+    return [time_items(pipeline, held.sum(0), idle) for held, idle in zip(counts, idle_s, strict=True)]
 
 
 def bottleneck(workload: Workload, plan: Plan, estimate: Estimate) -> Bottleneck:
