@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +23,14 @@ class Pipeline:
     """
 
     units: UnitCosts
-    point: int
+    point: Any  # an index into `units`
     schedule: Schedule
     parts: Parts
     engine: Engine
     may_defer: bool = True  # weight gradients, which only a plan without recomputation does
 
     @cached_property
-    def micro_batches(self) -> int:
+    def micro_batches(self) -> Any:
         return int(self.units.micro_batches[self.point])
 
     @cached_property
@@ -50,9 +51,9 @@ class Pipeline:
             self.fill_shares,
             self.engine,
             self.micro_batches,
-            held.reshape(len(held), self.parts.count * MODES) @ units.micro_s[point].ravel() + extra_s,
-            parts @ units.weight_grad_s[point],
-            parts @ units.step_s[point] + units.fixed_s[point],
+            held.reshape(len(held), self.parts.count * MODES) @ _by_unit(units.micro_s[point]) + extra_s,
+            parts @ units.weight_grad_s[point].T,
+            parts @ units.step_s[point].T + units.fixed_s[point],
             units.send_s[point],
         )
         stall_s = self._stall_s(counts) if self.schedule.name in LOOPED else 0.0
@@ -63,43 +64,76 @@ class Pipeline:
         parts, plain_s = self.parts, self.units.micro_s[self.point, :, 0]
         layers = len(parts.of_layer)
         usual_s = (
-            -(-layers // self.schedule.stages) * (parts.totals * plain_s)[: parts.layer_kinds].sum() / layers
+            -(-layers // self.schedule.stages)
+            * (parts.totals * plain_s)[..., : parts.layer_kinds].sum(-1)
+            / layers
         )
         last = counts[:, -1].sum(2)
-        return LAP_STALL * self.micro_batches * last[:, parts.head] * np.maximum(last @ plain_s - usual_s, 0)
+        stalls = np.multiply.outer(last[:, parts.head], LAP_STALL * self.micro_batches)
+        return stalls * np.maximum(last @ plain_s.T - usual_s, 0)
+
+    def _stage_bytes(self, counts: np.ndarray) -> np.ndarray:
+        """[row, i], for each micro-batch in flight"""
+        sizes = _by_unit(self.units.activation_bytes[self.point])
+        by_stage = counts.reshape(*counts.shape[:2], len(sizes)) @ sizes
+        if self.schedule.ranks > 1:
+            by_stage = by_stage + self.engine.boundaries_in_flight * self.units.boundary_bytes[self.point]
+        return by_stage
 
     def activation_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """[row, moment]"""
-        sizes = self.units.activation_bytes[self.point]
-        by_stage = counts.reshape(*counts.shape[:2], sizes.size) @ sizes.ravel()
-        if self.schedule.ranks > 1:
-            by_stage = by_stage + self.engine.boundaries_in_flight * self.units.boundary_bytes[self.point]
-        return (self.in_flight[rank] @ by_stage[..., None])[..., 0]
+        return (self.in_flight[rank] @ self._stage_bytes(counts)[..., None])[..., 0]
 
     def lasting_bytes(self, parts: np.ndarray) -> np.ndarray:
         """What a rank that has `parts[row, part]` holds all through the step."""
-        gathered = ((parts > 0) * self.units.gathered_bytes[self.point]).max(1)
-        return parts @ self.units.held_bytes[self.point] + gathered + self.buffer_bytes(parts)
+        gathered = _largest(parts, self.units.gathered_bytes[self.point, None])
+        return parts @ self.units.held_bytes[self.point].T + gathered + self.buffer_bytes(parts)
 
     def buffer_bytes(self, parts: np.ndarray) -> np.ndarray:
         boundaries = 2 * self.schedule.virtual_stages - parts[:, self.parts.embedding :].sum(1)
         each = self.micro_batches if self.engine.keeps_pipeline_buffers else 1
-        return boundaries * each * self.units.boundary_bytes[self.point]
+        return np.multiply.outer(boundaries, each * self.units.boundary_bytes[self.point])
 
     def beside_activations_bytes(self, parts: np.ndarray, heaviest_mode: Array) -> np.ndarray:
         """What is added to the lasting bytes and the activations when backward starts."""
-        scratch = ((parts > 0) * self.units.backward_bytes[self.point].T[heaviest_mode]).max(1)
-        return scratch - parts @ self.units.first_gradient_bytes[self.point]
+        by_mode = self.units.backward_bytes[self.point].swapaxes(-1, -2)
+        scratch = _largest(parts, by_mode[..., heaviest_mode, :])
+        return scratch - parts @ self.units.first_gradient_bytes[self.point].T
 
     def final_bytes(self, parts: np.ndarray) -> np.ndarray:
         """What is added to the lasting bytes when backward ends."""
-        return ((parts > 0) * self.units.final_bytes[self.point]).max(1)
+        return _largest(parts, self.units.final_bytes[self.point, None])
 
     def tensor_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
         parts = counts.sum((1, 3))
         activations = self.activation_bytes(rank, counts).max(1)
         at_start = activations + self.beside_activations_bytes(parts, heaviest_mode(counts))
         return self.lasting_bytes(parts) + np.maximum(at_start, self.final_bytes(parts))
+
+
+class Pipelines(Pipeline):
+    """With an array for `point`. Each figure gains a last axis, of points."""
+
+    @cached_property
+    def micro_batches(self) -> Any:
+        return self.units.micro_batches[self.point]
+
+    def activation_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Only each point's fullest moment, since points differ in their moments."""
+        by_stage, most = self._stage_bytes(counts), np.empty((len(rank), 1, len(self.point)))
+        for count in set(self.micro_batches.tolist()):
+            same = self.micro_batches == count
+            most[:, 0, same] = (self.schedule.in_flight(int(count))[rank] @ by_stage[..., same]).max(1)
+        return most
+
+
+def _by_unit(figures: np.ndarray) -> np.ndarray:
+    return figures.reshape(*figures.shape[:-2], -1).T
+
+
+def _largest(parts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Among the parts that each row has."""
+    return ((parts > 0) * sizes).max(-1).T
 
 
 def heaviest_mode(counts: np.ndarray) -> np.ndarray:

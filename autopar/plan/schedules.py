@@ -112,7 +112,10 @@ def _looped_in_flight(schedule: Schedule, m: int) -> np.ndarray:
         laps, rest = np.divmod(actions[..., None], v * size)
         return laps * size + np.clip(rest - position * size, 0, size)
 
-    return np.unique(done(freed + ahead, stage) - done(freed, v - 1 - stage), axis=1).astype(float)
+    alive = done(freed + ahead, stage) - done(freed, v - 1 - stage)
+    # As np.unique along the moments, which is many times slower.
+    distinct = {moment.tobytes(): index for index, moment in enumerate(alive.swapaxes(0, 1).astype(">i8"))}
+    return alive.take([distinct[key] for key in sorted(distinct)], 1).astype(float)
 
 
 def even_split(layers: int, stages: int) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ They add up all ranks, as if any rank could lend its memory to another and recom
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -152,6 +152,11 @@ class Relaxation:
         whole_s = np.clip(
             times_s(head + main * left)[0], none_s + most * layer_s, none_s + (most + 1) * layer_s
         )
+        if parts.layer_kinds > 1:  # some rank takes this many layers, if only of the quickest kind
+            quickest_s = reduce(
+                np.minimum, (times_s(one)[0] for one in np.eye(parts.count)[: parts.layer_kinds])
+            )
+            whole_s = np.maximum(whole_s, none_s + -(-len(parts.of_layer) // ranks) * (quickest_s - none_s))
         (own_s, wait_s), (plain_s, plain_wait_s) = (
             times_s(parts.totals / ranks, extra) for extra in (recompute_s, 0.0)
         )

@@ -1,13 +1,9 @@
 """A study's stored trials, as several workers share them."""
 
-import os
-import socket
 import time
-import uuid
 from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import fields
 from typing import Any
 
 import optuna
@@ -16,27 +12,33 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autopar.config.choices import RECOMPUTE_MODES
+from autopar.errors import InputError
 from autopar.plan.plan import Plan
-from autopar.search.frontier import TRIAL_KEYS, Candidate, Frontier, Key
+from autopar.search.frontier import Candidate, Frontier, Key
 from autopar.search.problem import STUDY_FORMAT_VERSION, check_same_problem, identity, model_label
-from autopar.search.samplers import DISTRIBUTIONS, LayoutSampler
+from autopar.search.samplers import LayoutSampler
 from autopar.search.solver import Solution
+from autopar.search.storage import MEASURED
+from autopar.search.workers import is_dead, this_worker
 
-MOST_DEATHS = 3  # a layout that this many workers died on is given up
-SILENCE_S = 120  # a trial takes well under a second, so a remote worker this silent is dead
+# A layout that this many workers died on is given up. Fewer could be chance, under pre-emption.
+MOST_DEATHS = 8
 
 
 class Ledger:
     def __init__(
         self, storage: BaseStorage, name: str, frontier: Frontier, sampler: LayoutSampler, pricing: str
     ) -> None:
-        self.storage, self.frontier, self.pricing = storage, frontier, pricing
+        self.storage, self.frontier, self.pricing, self._sampler = storage, frontier, pricing, sampler
         self.study = optuna.create_study(
             storage=storage, study_name=name, sampler=sampler, direction="minimize", load_if_exists=True
         )
         self._study_id = storage.get_study_id_from_name(name)
+        has_trials = bool(storage.get_all_trials(self._study_id, deepcopy=False))
         if stored := self.study.user_attrs.get("autopar"):
             check_same_problem(name, stored, frontier.workload)
+        elif has_trials:
+            raise InputError(f"the study {name!r} is another program's; choose another --study name")
         else:
             workload = frontier.workload
             about = {
@@ -48,7 +50,7 @@ class Ledger:
         self.finished = 0
         self.running: dict[int, Key] = {}  # other workers' trials, by number
         self.deaths: Counter[Key] = Counter()
-        self._worker = {"host": socket.gethostname(), "pid": os.getpid(), "id": uuid.uuid4().hex[:8]}
+        self._worker = this_worker()
         self._seen = 0
         self._unfinished: list[int] = []
         self.sync()
@@ -61,7 +63,7 @@ class Ledger:
         for trial in (trials[number] for number in numbers):
             claim = trial.user_attrs.get("claim")
             key = tuple(claim["layout"]) if claim and claim["pricing"] == self.pricing else None
-            if trial.state == TrialState.COMPLETE:
+            if trial.state == TrialState.COMPLETE and MEASURED not in trial.user_attrs:
                 self.finished += 1
                 if key and (candidate := self.frontier.locate(key)):
                     self.frontier.record(candidate, _solution(trial))
@@ -69,7 +71,7 @@ class Ledger:
                 self.deaths[key] += not trial.user_attrs.get("released")
             elif trial.state == TrialState.RUNNING and claim:
                 self._unfinished.append(trial.number)
-                if _is_dead(claim):
+                if is_dead(claim):
                     dead.append(trial.number)
                 elif key and claim["worker"] != self._worker:
                     self.running[trial.number] = key
@@ -81,47 +83,39 @@ class Ledger:
     def is_taken(self, key: Key) -> bool:
         return key in self.running.values() or self.deaths[key] >= MOST_DEATHS
 
-    def run(self, candidate: Candidate) -> int:
+    def run(self, candidate: Candidate, budget: int | None, *, prices_all: bool = False) -> int:
         """Claim the layout, solve it and store the result. Gives the number of plans priced."""
         template = create_trial(state=TrialState.RUNNING, user_attrs={"claim": self._claim(candidate)})
-        trial = optuna.Trial(self.study, self.storage.create_new_trial(self._study_id, template))
+        self._sampler.proposal = candidate
+        # Stored with the claim, since a write for each parameter would cost more than the solving.
+        template.distributions = self._sampler.infer_relative_search_space(self.study, template)
+        template.params = self._sampler.sample_relative(self.study, template, template.distributions)
+        trial_id = self.storage.create_new_trial(self._study_id, template)
+        number = self.storage.get_trial_number_from_id(trial_id)
         try:
             self.sync()
-            # Of two claims made at once, the earlier trial's stands.
-            is_beaten = any(
-                number < trial.number and key == candidate.key for number, key in self.running.items()
-            )
-            if is_beaten or candidate.branch.is_settled[candidate.layout]:
-                self._release(trial)
+            # Of two claims made at once, for one layout or the budget's last place, the earlier stands.
+            earlier = [key for other, key in self.running.items() if other < number]
+            is_spent = budget is not None and self.frontier.tried + len(earlier) >= budget
+            if is_spent or candidate.key in earlier or candidate.branch.is_settled[candidate.layout]:
+                self._release(trial_id, number)
                 return 0
-            for name in TRIAL_KEYS:
-                trial.suggest_int(name, 0, 2**40)
-            solution = candidate.solve()
+            solution = candidate.solve(prices_all=prices_all)
             with suppress(UpdateFinishedTrialError):  # another worker took this one for dead
-                trial.set_user_attr("result", _stored(solution))
-                self._close(trial.number, TrialState.COMPLETE, [solution.step_time_s])
+                self.storage.set_trial_user_attr(trial_id, "result", _stored(solution))
+                self._close(number, TrialState.COMPLETE, [solution.step_time_s])
             return solution.plans_priced
         except KeyboardInterrupt:
-            self._release(trial)
+            self._release(trial_id, number)
             raise
-
-    def add(self, candidate: Candidate, solution: Solution) -> None:
-        """Store a layout that was solved without a claim."""
-        trial = create_trial(
-            params=dict(zip(TRIAL_KEYS, candidate.key, strict=True)),
-            distributions=DISTRIBUTIONS,
-            value=solution.step_time_s,
-            user_attrs={"claim": self._claim(candidate), "result": _stored(solution)},
-        )
-        self.storage.create_new_trial(self._study_id, trial)
 
     def _claim(self, candidate: Candidate) -> dict[str, Any]:
         return {"layout": candidate.key, "pricing": self.pricing, "worker": self._worker, "time": time.time()}
 
-    def _release(self, trial: optuna.Trial) -> None:
+    def _release(self, trial_id: int, number: int) -> None:
         with suppress(UpdateFinishedTrialError):
-            trial.set_user_attr("released", True)
-        self._close(trial.number, TrialState.FAIL)
+            self.storage.set_trial_user_attr(trial_id, "released", True)
+        self._close(number, TrialState.FAIL)
 
     def _close(self, number: int, state: TrialState, values: list[float] | None = None) -> None:
         trial_id = self.storage.get_trial_id_from_study_id_trial_number(self._study_id, number)
@@ -129,25 +123,11 @@ class Ledger:
             self.storage.set_trial_state_values(trial_id, state, values)
 
 
-def _is_dead(claim: dict[str, Any]) -> bool:
-    worker = claim["worker"]
-    if worker["host"] != socket.gethostname():
-        return time.time() - claim["time"] > SILENCE_S
-    try:
-        os.kill(worker["pid"], 0)
-    except ProcessLookupError:
-        return True
-    except PermissionError:
-        return False
-    with suppress(OSError):  # killed, but not yet reaped by its parent
-        return Path(f"/proc/{worker['pid']}/stat").read_text().rpartition(") ")[2].startswith("Z")
-    return False
-
-
 def _stored(solution: Solution) -> dict[str, Any]:
-    plan = solution.plan and asdict(solution.plan) | {
-        "recompute": "".join(m[0] for m in solution.plan.recompute)
-    }
+    found = solution.plan
+    plan = found and {field.name: getattr(found, field.name) for field in fields(found)}
+    if found and plan:
+        plan["recompute"] = "".join(mode[0] for mode in found.recompute)
     return {"plan": plan, "exact": solution.is_exact}
 
 

@@ -57,7 +57,7 @@ def _places(
     if stated is None and schedule.virtual_stages == 1 and ranks > 1:
         # Any split may be chosen. Within a cap, the one that holds least fills the last stages first.
         even = -(-len(layers) // ranks)
-        cap = even + max(even // 4, 1)
+        cap = max(even + even // 4, 1)
         return ranks - 1 - np.arange(len(layers))[None] // cap, -(-len(layers) // cap), cap
     ends = np.cumsum(stated or candidate_splits(len(is_main), schedule), axis=1)
     stages = np.array([row.searchsorted(layers, "right") for row in ends])

@@ -1,5 +1,7 @@
 """Splits with one stage to a rank, as paths through the boundaries between layers."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from autopar.search.splits import runs_of
@@ -16,6 +18,15 @@ class Paths:
         self.ending_at = np.searchsorted(used, ending_at)
         self.starts = np.maximum(np.arange(len(ending_at))[:, None] - self.lengths, 0)
 
+    def exists(self, is_allowed: np.ndarray) -> bool:
+        """Whether some split gives each rank an allowed run. `is_allowed` is [rank, run]."""
+        if (is_allowed * self.runs.sum(1)).max(1).sum() < len(self.ending_at) - 1:
+            return False
+        reached = np.arange(len(self.ending_at)) == 0
+        for allowed in np.column_stack([is_allowed, np.zeros(len(is_allowed), bool)]):
+            reached = (reached[self.starts] & allowed[self.ending_at]).any(1)
+        return bool(reached[-1])
+
     def cheapest(self, costs: np.ndarray, combine: np.ufunc) -> tuple[float, np.ndarray, np.ndarray]:
         """`costs` is [rank, run]. Gives the total, and each rank's length and run."""
         reached = np.full(len(self.ending_at), np.inf)
@@ -31,3 +42,6 @@ class Paths:
             boundary = self.starts[boundary, choice]
         lengths, runs = np.array(steps[::-1]).T
         return float(reached[-1]), lengths, runs
+
+
+paths_of = lru_cache(maxsize=64)(Paths)

@@ -16,7 +16,9 @@ STUDY_FORMAT_VERSION = 1
 
 def identity(workload: Workload) -> dict[str, Any]:
     job = workload.job
-    cluster = job.cluster.model_dump(exclude_defaults=True, exclude={"memory_margin", "calibration"})
+    cluster = job.cluster.model_dump(
+        exclude_defaults=True, exclude={"memory_margin", "profile", "calibration"}
+    )
     cluster |= {"device": workload.hardware.device, "nodes": job.cluster.nodes}
     cluster["devices_per_node"] = job.cluster.devices_per_node
     return {
@@ -46,11 +48,15 @@ def model_label(workload: Workload) -> str:
     return Path(name).name if Path(name).is_absolute() else name
 
 
-def check_same_problem(name: str, stored: dict[str, Any], workload: Workload) -> None:
+def check_format(name: str, stored: dict[str, Any]) -> None:
     if stored["format"] > STUDY_FORMAT_VERSION:
         raise InputError(
             f"the study {name!r} has format {stored['format']}, from a later autopar; upgrade it"
         )
+
+
+def check_same_problem(name: str, stored: dict[str, Any], workload: Workload) -> None:
+    check_format(name, stored)
     old, new = stored["identity"], identity(workload)
     changes = [
         f"the model's shape or trainable set differs (it was {stored['model']})"
@@ -77,6 +83,7 @@ def pricing_key(workload: Workload, space: Space) -> str:
             "graph": repr(workload.graph),
             "refusals": workload.refusals,
             "hardware": asdict(workload.hardware),
+            "packing": job.data.packing,
             "job": [settings, job.accelerator.async_tp, bool(job.optimizer.momentum), workload.conditions],
             "inner": inner,
         }

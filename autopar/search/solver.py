@@ -1,9 +1,9 @@
 """The layouts of one workload: a bound for each, and the best plan within any."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,17 +12,19 @@ from autopar.cost.estimate import tensor_limit_bytes
 from autopar.cost.ops import OpCosts
 from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points
-from autopar.cost.ranks import Pipeline
+from autopar.cost.ranks import Pipeline, Pipelines, step_s
 from autopar.cost.units import UnitCosts, unit_costs
 from autopar.hardware.figures import Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.schedules import Schedule, even_split
 from autopar.search.bounds import Bounds, Relaxation, commonest_kind
-from autopar.search.grid import Grid
+from autopar.search.grid import LAYOUT_KEYS, Grid
 from autopar.search.occupancy import GROUPS, Occupancy, occupancy
+from autopar.search.splits import layer_units, rank_rows
 from autopar.search.stages import TOLERANCE, StageSolver, Staging
 
 _LAYOUTS_AT_ONCE = 512
+_KEPT_OF_EACH_BATCH = 128  # layouts, whose prices then need not be worked out again to solve them
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class _Stack(NamedTuple):
         return self.modes is not None and set(self.modes) == {"none"}
 
 
+class _Priced(NamedTuple):
+    """One layout's points."""
+
+    points: Points
+    units: UnitCosts
+    bounds_s: np.ndarray  # [stack, point, schedule]
+
+
 class Solver:
     def __init__(self, grid: Grid, hardware: Hardware, ops: OpCosts) -> None:
         self.grid, self.workload, self.hardware = grid, grid.workload, hardware
@@ -49,6 +59,7 @@ class Solver:
         self.limit_bytes = tensor_limit_bytes(self.workload, hardware)
         self._is_main = tuple((self.parts.of_layer == commonest_kind(self.parts)).tolist())
         self._occupancies: dict[tuple[int, int], np.ndarray] = {}
+        self._kept: dict[int, _Priced] = {}
         self._stacks = [_Stack(modes) for modes in grid.stacks]
         if grid.stacks == [None]:  # without recomputation, zero-bubble schedules have a formula of their own
             self._stacks.insert(0, self._uniform("none")._replace(only_deferring=True))
@@ -95,22 +106,35 @@ class Solver:
         one_each = Points.of(
             {key: np.full(len(grid), value) for key, value in any_point.items()} | grid.layouts
         )
-        held = self._units(one_each).held_bytes @ self.parts.totals / grid.layouts["pp_size"]
-        return np.where(held <= self.limit_bytes * (1 + TOLERANCE), by_family[grid.families], np.inf) * (
-            1 - TOLERANCE
-        )
+        # Copies of the states and the pipeline's length add nothing to what one part holds.
+        alike = replace(one_each, dp_size=one_each.dp_size > 1, pp_size=one_each.pp_size > 1)
+        place = alike.distinct(*LAYOUT_KEYS)[1]
+        unlike = one_each.take(np.unique(place, return_index=True)[1])
+        held = (self._units(unlike).held_bytes @ self.parts.totals)[place] / grid.layouts["pp_size"]
+        fits = held <= self.limit_bytes * (1 + TOLERANCE)
+        return np.where(fits, by_family[grid.families], np.inf) * (1 - TOLERANCE)
 
     def layout_bounds(self, layouts: np.ndarray) -> Bounds:
         time_s, tensor_bytes = np.full((2, len(self.grid)), np.inf)
         by_pp = layouts[np.argsort(self.grid.layouts["pp_size"][layouts], kind="stable")]
         for start in range(0, len(by_pp), _LAYOUTS_AT_ONCE):
-            points, owners = self.grid.points(by_pp[start : start + _LAYOUTS_AT_ONCE])
-            units = self._units(points) if len(points) else None
+            batch = by_pp[start : start + _LAYOUTS_AT_ONCE]
+            points, owners = self.grid.points(batch)
+            if not len(points):
+                continue
+            units, by_pp_size = self._units(points), {}
             for rows in _by_pipeline_size(points):
-                assert units
                 found = self._bounds(points, units, rows, self._stacks)
                 np.minimum.at(time_s, owners[rows], found.time_s.min((0, 2), initial=np.inf))
                 np.minimum.at(tensor_bytes, owners[rows], found.tensor_bytes.min((0, 2), initial=np.inf))
+                by_pp_size[points.pp_size[rows[0], 0]] = rows, found.time_s
+            lowest = batch[time_s[batch].argsort()[:_KEPT_OF_EACH_BATCH]]
+            for layout in lowest[np.isfinite(time_s[lowest])].tolist() if len(batch) == len(by_pp) else ():
+                rows, bounds_s = by_pp_size[self.grid.layouts["pp_size"][layout]]
+                own = np.flatnonzero(owners[rows] == layout)
+                self._kept[layout] = _Priced(
+                    points.take(rows[own]), _totals(units, rows[own]), bounds_s[:, own]
+                )
         return Bounds(time_s[layouts] * (1 - TOLERANCE), tensor_bytes[layouts])
 
     @cached_property
@@ -159,45 +183,76 @@ class Solver:
                 table[option] = *alive, *rest
         return self._occupancies[key]
 
+    def _priced(self, layout: int) -> _Priced:
+        if layout in self._kept:
+            return self._kept.pop(layout)
+        points, _ = self.grid.points(np.array([layout]))
+        units = self._units(points)
+        return _Priced(
+            points, units, self._bounds(points, units, np.arange(len(points)), self._stacks).time_s
+        )
+
+    def _stage_solver(self, units: UnitCosts, stack: _Stack, point: int, schedule: Schedule) -> StageSolver:
+        pipeline = Pipeline(units, point, schedule, self.parts, self.workload.engine, stack.may_defer)
+        return StageSolver(pipeline, self.limit_bytes, stack.modes)
+
     def solve(self, layout: int, *, prices_all: bool = False) -> Solution:
         """`prices_all` also prices each listed split under each uniform recomputation, past any bound."""
-        points, _ = self.grid.points(np.array([layout]))
-        units, rows = self._units(points), np.arange(len(points))
-        found, schedules = (
-            self._bounds(points, units, rows, self._stacks),
-            self.grid.schedules(int(points.pp_size[0, 0])),
-        )
-        best, cutoff_s, priced, is_exact = None, np.inf, 0, True
-
-        def attempt(stack: _Stack, point: int, option: int, only_listed: bool) -> None:
-            nonlocal best, cutoff_s, priced, is_exact
-            schedule = _picked(schedules, option)
-            pipeline = Pipeline(units, point, schedule, self.parts, self.workload.engine, stack.may_defer)
-            solver, stated = (
-                StageSolver(pipeline, self.limit_bytes, stack.modes),
-                self.grid.splits(schedule.stages),
-            )
-            if staging := (solver.price_listed if only_listed else solver.solve)(stated, cutoff_s):
+        points, units, bounds_s = self._priced(layout)
+        schedules = self.grid.schedules(int(points.pp_size[0, 0]))
+        best, cutoff_s, tried = None, np.inf, []
+        # Rounded, so that equal bounds keep their order however they were summed.
+        order = np.argsort(bounds_s.astype(np.float32), axis=None, kind="stable")[
+            : np.isfinite(bounds_s).sum()
+        ]
+        for flat, bound_s in zip(order.tolist(), bounds_s.ravel()[order].tolist(), strict=True):
+            if bound_s < cutoff_s:
+                stack, point, option = map(int, np.unravel_index(flat, bounds_s.shape))
+                solver = self._stage_solver(units, self._stacks[stack], point, _picked(schedules, option))
+                stated = self.grid.splits(solver.pipeline.schedule.stages)
+                tried.append((solver, bound_s if solver.has_unlisted_splits(stated) else np.inf))
+                if staging := solver.among_listed(stated, cutoff_s):
+                    best, cutoff_s = (solver, staging), staging.step_time_s * (1 - TOLERANCE)
+        # The search over all splits is the dearest, so it comes last, under the lowest cutoff.
+        for solver, bound_s in tried:
+            if bound_s < cutoff_s and (staging := solver.among_all(cutoff_s)):
                 best, cutoff_s = (solver, staging), staging.step_time_s * (1 - TOLERANCE)
-            priced, is_exact = priced + solver.plans_priced, is_exact and solver.is_exact
-
-        for flat in np.argsort(found.time_s, axis=None, kind="stable"):
-            if found.time_s.flat[flat] >= cutoff_s:
-                break
-            stack, point, option = map(int, np.unravel_index(flat, found.time_s.shape))
-            attempt(self._stacks[stack], point, option, False)
-        if prices_all:
-            stacks = (
-                [self._uniform(mode) for mode in RECOMPUTE_MODES]
-                if self.grid.stacks == [None]
-                else self._stacks
-            )
-            for point, option in np.argwhere(np.isfinite(found.time_s).any(0)).tolist():
-                for uniform in stacks:
-                    attempt(uniform, point, option, True)
-        return Solution(
-            best and _plan(points, *best), best[1].step_time_s if best else np.inf, priced, is_exact
+        solution = Solution(
+            best and _plan(points, *best),
+            best[1].step_time_s if best else np.inf,
+            sum(solver.plans_priced for solver, _ in tried),
+            all(solver.is_exact for solver, _ in tried),
         )
+        return self._with_all_listed(solution, points, units) if prices_all else solution
+
+    def _with_all_listed(self, solution: Solution, points: Points, units: UnitCosts) -> Solution:
+        """Only these are counted, since the solver's own plans may be among them."""
+        schedules, count = self.grid.schedules(int(points.pp_size[0, 0])), 0
+        is_legal = self.grid.is_schedulable(points, schedules)
+        is_legal &= units.host_bytes[:, None] <= self.hardware.host_memory_bytes
+        stacks = list(map(self._uniform, RECOMPUTE_MODES)) if self.grid.stacks == [None] else self._stacks
+        for option in np.flatnonzero(is_legal.any(0)).tolist():
+            schedule, rows = _picked(schedules, option), np.flatnonzero(is_legal[:, option])
+            for stack in stacks:
+                splits, times_s = self._listed_times_s(units, stack, rows, schedule)
+                count += times_s.size
+                if times_s.min() < solution.step_time_s * (1 - 2 * TOLERANCE):
+                    split, row = np.unravel_index(times_s.argmin(), times_s.shape)
+                    layers = tuple(splits[split].tolist())
+                    plan = _plan_at(points, rows[row], schedule, layers, stack.modes or ())
+                    solution = replace(solution, plan=plan, step_time_s=float(times_s.min()))
+        return replace(solution, plans_priced=count)
+
+    def _listed_times_s(
+        self, units: UnitCosts, stack: _Stack, points: np.ndarray, schedule: Schedule
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The splits, and step times [split, point], infinite where a plan does not fit."""
+        layers = layer_units(tuple(self.parts.of_layer.tolist()), stack.modes)
+        rows = rank_rows(schedule, layers, self.parts.layer_kinds, self.grid.splits(schedule.stages))
+        pipelines = Pipelines(units, points, schedule, self.parts, self.workload.engine, stack.may_defer)
+        own_s, wait_s = pipelines.times_s(rows.counts)
+        own_s[pipelines.tensor_bytes(rows.rank, rows.counts) > self.limit_bytes] = np.inf
+        return rows.splits, step_s(own_s.T[:, rows.row_of], wait_s.T[:, rows.row_of]).T
 
     def leanest(self, layout: int) -> Iterator[Plan]:
         """The layout's plans that are likely to need the least memory."""
@@ -213,6 +268,18 @@ class Solver:
                 )
                 for split in self.grid.splits(schedule.stages) or [even_split(len(modes), schedule.stages)]:
                     yield _plan_at(points, point, schedule, split, modes)
+
+
+def _totals(units: UnitCosts, rows: np.ndarray) -> UnitCosts:
+    """Of these points, with the items of each table added up."""
+    summed = {
+        "micro_items_s": units.micro_s,
+        "step_items_s": units.step_s,
+        "held_items_bytes": units.held_bytes,
+    }
+    figures: dict[str, Any] = {name: {"all": total[rows]} for name, total in summed.items()}
+    rest = (field.name for field in fields(units) if field.name not in summed)
+    return UnitCosts(**figures, **{name: getattr(units, name)[rows] for name in rest})
 
 
 def _picked(rivals: Schedule, option: int) -> Schedule:

@@ -7,12 +7,20 @@ from math import comb
 
 import numpy as np
 
+from autopar.config.choices import RECOMPUTE_MODES
 from autopar.cost.parts import MODES
 from autopar.cost.ranks import layers_by_rank, with_ends
 from autopar.plan.schedules import Schedule, even_split
 
 MOST_LISTED = 2048  # where there are no more splits than this, all are tried
 Splits = tuple[tuple[int, ...], ...]
+
+
+@lru_cache(maxsize=64)
+def layer_units(kinds: tuple[int, ...], stack: tuple[str, ...] | None) -> tuple[int, ...]:
+    """Each layer's kind and mode as one number. Without a stack, none is recomputed."""
+    modes = map(RECOMPUTE_MODES.index, stack) if stack else [0] * len(kinds)
+    return tuple(kind * MODES + mode for kind, mode in zip(kinds, modes, strict=True))
 
 
 @dataclass(frozen=True)
@@ -52,15 +60,21 @@ def candidate_splits(layers: int, schedule: Schedule) -> Splits:
         splits += [tuple(b - a for a, b in zip((0, *cut), (*cut, layers), strict=True)) for cut in cuts]
         return tuple(dict.fromkeys(splits))
     size, middle = splits[0][1], np.arange(1, stages - 1)
-    on_head_rank = np.isin(middle, schedule.stages_by_rank[schedule.head_rank])
-    longer_first = (middle, middle[::-1], middle[np.argsort(on_head_rank, kind="stable")])
+    on_head_rank = schedule.rank_of_stage[middle] == schedule.head_rank
+    turns = np.zeros((3, stages), int)  # at which each middle stage takes a layer more
+    for turn, order in zip(
+        turns, (middle, middle[::-1], middle[on_head_rank.argsort(kind="stable")]), strict=True
+    ):
+        turn[order] = middle - 1
     firsts, lasts = range(size - 2, size + 1), (0, size // 2, *range(size - 3, size + 1))
-    for first, last, order in product(firsts, lasts, longer_first):
+    for first, last in dict.fromkeys(product(firsts, lasts)):
         each, longer = divmod(layers - first - last, max(stages - 2, 1))
         if min(first, last) >= 0 and each > 0 and stages > 2:
-            sizes = np.array([first, *[each] * (stages - 2), last])
-            sizes[order[:longer]] += 1
-            splits.append(tuple(sizes.tolist()))
+            sizes = each + (turns < longer)
+            sizes[:, 0], sizes[:, -1] = first, last
+            # A rank that starts far ahead stalls zero-bubble laps, which their closed form does not see.
+            stalls = (schedule.name == "interleaved_zero_bubble") & (sizes[:, 1] > first + 1)
+            splits += map(tuple, sizes[~stalls].tolist())
     return tuple(dict.fromkeys(splits))
 
 

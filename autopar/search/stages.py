@@ -7,9 +7,9 @@ import numpy as np
 from autopar.config.choices import RECOMPUTE_MODES
 from autopar.cost.parts import MODES
 from autopar.cost.ranks import Pipeline, step_s, with_ends
-from autopar.search.paths import Paths
+from autopar.search.paths import Paths, paths_of
 from autopar.search.recompute import Recomputation, least_recomputation, recomputation_floor_s
-from autopar.search.splits import Splits, lists_every_split, rank_rows
+from autopar.search.splits import Splits, layer_units, lists_every_split, rank_rows
 
 TOLERANCE = 1e-9  # relative; rounding differs with the order of a sum
 _FEW_RIVALS = 4
@@ -26,31 +26,16 @@ class StageSolver:
     def __init__(self, pipeline: Pipeline, limit_bytes: float, stack: tuple[str, ...] | None) -> None:
         """`stack` has each layer's mode; without it the solver chooses them."""
         self.pipeline, self.limit_bytes, self.stack = pipeline, limit_bytes, stack
-        parts = pipeline.parts
-        self.layer_units = tuple((parts.units(stack) if stack else parts.of_layer * MODES).tolist())
+        self.layer_units = layer_units(tuple(pipeline.parts.of_layer.tolist()), stack)
         self.plans_priced = 0
         self.is_exact = True
 
-    def solve(self, stated: Splits | None, cutoff_s: float) -> Staging | None:
-        """None unless a plan fits and is faster than `cutoff_s`."""
+    def has_unlisted_splits(self, stated: Splits | None) -> bool:
+        """Whether `among_all` has more to try than `among_listed`."""
         schedule = self.pipeline.schedule
-        best = self._among_listed(stated, cutoff_s)
-        if stated or schedule.virtual_stages > 1 or lists_every_split(len(self.layer_units), schedule.stages):
-            return best
-        return self._among_all(best.step_time_s * (1 - TOLERANCE) if best else cutoff_s) or best
-
-    def price_listed(self, stated: Splits | None, cutoff_s: float) -> Staging | None:
-        """As `solve`, for a stated stack, by pricing each listed split in full."""
-        pipeline, kinds = self.pipeline, self.pipeline.parts.layer_kinds
-        rows = rank_rows(pipeline.schedule, self.layer_units, kinds, stated)
-        own_s, wait_s = pipeline.times_s(rows.counts)
-        own_s[pipeline.tensor_bytes(rows.rank, rows.counts) > self.limit_bytes] = np.inf
-        times_s = step_s(own_s[rows.row_of], wait_s[rows.row_of])
-        self.plans_priced += len(times_s)
-        if times_s.min() >= cutoff_s:
-            return None
-        nothing_more = np.zeros((pipeline.schedule.ranks, kinds, 2), int)
-        return Staging(float(times_s.min()), rows.splits[times_s.argmin()], nothing_more)
+        return not (
+            stated or schedule.virtual_stages > 1 or lists_every_split(len(self.layer_units), schedule.stages)
+        )
 
     def modes(self, staging: Staging) -> tuple[str, ...]:
         if self.stack:
@@ -93,7 +78,8 @@ class StageSolver:
         own_s, wait_s = self.pipeline.times_s(counts, np.where(fits, extra_s, 0))
         return np.where(fits, own_s, np.inf), wait_s
 
-    def _among_listed(self, stated: Splits | None, cutoff_s: float) -> Staging | None:
+    def among_listed(self, stated: Splits | None, cutoff_s: float) -> Staging | None:
+        """None unless a plan fits and is faster than `cutoff_s`."""
         rows = rank_rows(self.pipeline.schedule, self.layer_units, self.pipeline.parts.layer_kinds, stated)
         own_s, wait_s = self._floors_s(rows.rank, rows.counts)
         floors_s = step_s(own_s[rows.row_of], wait_s[rows.row_of])
@@ -113,7 +99,7 @@ class StageSolver:
             return None
         return Staging(float(times_s[best]), rows.splits[rivals[best]], recomputed[row_of[best]])
 
-    def _among_all(self, cutoff_s: float) -> Staging | None:
+    def among_all(self, cutoff_s: float) -> Staging | None:
         """With one stage to a rank, a split is a path through the layers' boundaries."""
         pipeline, layers = self.pipeline, len(self.layer_units)
         schedule, kinds = pipeline.schedule, pipeline.parts.layer_kinds
@@ -122,14 +108,14 @@ class StageSolver:
         longest = self._longest_stage(cutoff_s - least_wait_s)
         if longest * schedule.ranks < layers:
             return None
-        paths = Paths(self.layer_units, kinds, schedule.ranks, longest)
+        paths = paths_of(self.layer_units, kinds, schedule.ranks, longest)
         rank = np.repeat(np.arange(schedule.ranks), len(paths.runs))
         counts = with_ends(schedule, rank, np.tile(paths.runs, (schedule.ranks, 1))[:, None])
         shape, own_limit_s = (schedule.ranks, len(paths.runs)), cutoff_s - least_wait_s
         wanted = np.flatnonzero((pipeline.times_s(counts)[0] < own_limit_s) & counts.any((1, 2, 3)))
         floors_s = np.full(len(rank), np.inf)
         floors_s[wanted] = self._floors_s(rank[wanted], counts[wanted])[0]
-        if paths.cheapest(floors_s.reshape(shape), np.maximum)[0] >= own_limit_s:
+        if not paths.exists(floors_s.reshape(shape) < own_limit_s):
             return None
         own_s, wait_s, recomputed = (
             figure.reshape(*shape, *figure.shape[1:])

@@ -2,9 +2,12 @@
 
 import json
 import os
+import random
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,11 @@ from autopar.graph.cache import digest
 
 DEFAULT_FOLDER = "studies"
 IN_MEMORY = "memory"
+MEASURED = "measured"  # the attribute of a trial that is a timed run, and no layout
 _LOCK_TIMEOUT_S = 60
+_SCHEMA_ATTEMPTS = 30
+# How databases refuse the loser, when two workers create the tables at once
+_LOST_RACE = re.compile("already exists|duplicate|unique constraint|deadlock|is locked", re.IGNORECASE)
 _FIRST_BYTES = b'{"op_code"'
 
 
@@ -32,19 +39,30 @@ class Journal(BaseJournalBackend):
     def read_logs(self, log_number_from: int) -> Iterator[dict[str, Any]]:
         if log_number_from < self._lines_read:
             self._lines_read = self._bytes_read = 0
-        if not self.path.exists():
-            return
-        with self.path.open("rb") as file:
+        *lines, unended = self._unread().split(b"\n")  # the last is being written, or was torn by a kill
+        first = (*lines, unended)[0][: len(_FIRST_BYTES)]
+        if not self._bytes_read and not _FIRST_BYTES.startswith(first):
+            raise InputError(f"{self.path} is not a journal; choose another place with --storage")
+        for line in lines:
+            entry = self._parse(line)
+            self._lines_read, self._bytes_read = self._lines_read + 1, self._bytes_read + len(line) + 1
+            if self._lines_read > log_number_from:
+                yield entry
+
+    def _unread(self) -> bytes:
+        """In one read, since a writer may replace a torn line between two."""
+        size = self._size() - self._bytes_read
+        if not size:
+            return b""
+        with self.path.open("rb", buffering=0) as file:
             file.seek(self._bytes_read)
-            for line in file:
-                if not self._bytes_read and not _FIRST_BYTES.startswith(line[: len(_FIRST_BYTES)]):
-                    raise InputError(f"{self.path} is not a journal; choose another place with --storage")
-                if not line.endswith(b"\n"):  # being written, or torn by a kill
-                    return
-                entry = self._parse(line)
-                self._lines_read, self._bytes_read = self._lines_read + 1, self._bytes_read + len(line)
-                if self._lines_read > log_number_from:
-                    yield entry
+            return file.read(size)
+
+    def _size(self) -> int:
+        size = self.path.stat().st_size if self.path.exists() else 0
+        if size < self._bytes_read:
+            raise AutoparError(f"the study {self.path} was deleted or cut short while in use; run this again")
+        return size
 
     def _parse(self, line: bytes) -> dict[str, Any]:
         try:
@@ -62,12 +80,12 @@ class Journal(BaseJournalBackend):
         text = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in logs)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self._lock, self.path.open("ab+") as file:
-                file.seek(self._bytes_read)
-                unread = file.read()
-                if not unread.endswith(b"\n") and unread:
-                    file.truncate(self._bytes_read + unread.rfind(b"\n") + 1)
-                file.write(text.encode())
+            with self._lock:
+                unread = self._unread()
+                with self.path.open("ab") as file:
+                    if unread and not unread.endswith(b"\n"):
+                        file.truncate(self._bytes_read + unread.rfind(b"\n") + 1)
+                    file.write(text.encode())
         except Timeout:
             raise AutoparError(
                 f"another process has held {self._lock.lock_file} for {_LOCK_TIMEOUT_S} s"
@@ -89,6 +107,18 @@ def journal_path(location: str | None, study_name: str) -> Path | None:
     return place / f"{plain if plain == study_name else f'{plain}-{digest(study_name)[:8]}'}.journal"
 
 
+def journals_in(location: str | None) -> list[Path]:
+    """Of a location that is no database."""
+    place = Path(location or DEFAULT_FOLDER).expanduser()
+    return [place] if place.is_file() else sorted(path for path in place.glob("*.journal") if path.is_file())
+
+
+def is_missing_database(url: str) -> bool:
+    """SQLite would make the file."""
+    found = re.fullmatch(r"sqlite(\+\w+)?:///([^?%]+)", url)
+    return found is not None and not Path(found[2]).exists()
+
+
 def open_storage(location: str | None, study_name: str) -> BaseStorage:
     """`location` is a database URL, a journal file, a folder of journals, or `memory`."""
     if path := journal_path(location, study_name):
@@ -103,13 +133,26 @@ def open_storage(location: str | None, study_name: str) -> BaseStorage:
     assert location
     with database_errors(location):
         try:
-            return get_storage(location)  # wrapped in the cache that a study uses
+            return _open_database(location)
         except ImportError as error:
             cause = one_line(error.__cause__ or error)
             raise InputError(
                 f"--storage {shown(location)} needs a database driver ({cause}). "
                 "For PostgreSQL, run: pip install 'psycopg[binary]'"
             ) from error
+
+
+def _open_database(url: str) -> BaseStorage:
+    if find_spec("psycopg"):  # SQLAlchemy before 2.1 would look for psycopg2
+        url = re.sub("^postgres(ql)?://", "postgresql+psycopg://", url)
+    for _ in range(_SCHEMA_ATTEMPTS - 1):
+        try:
+            return get_storage(url)  # wrapped in the cache that a study uses
+        except Exception as error:
+            if not _LOST_RACE.search(f"{error} {error.__cause__}"):
+                raise
+        time.sleep(random.SystemRandom().uniform(0.02, 0.2))
+    return get_storage(url)
 
 
 @contextmanager
@@ -126,4 +169,5 @@ def database_errors(location: str | None) -> Iterator[None]:
 
 def shown(location: str) -> str:
     """Without its password."""
-    return re.sub(r"(://[^:/@\s]*:)\S*@", r"\1***@", os.fspath(location))
+    hidden = re.sub(r"(://[^:/@\s]*:)\S*@", r"\1***@", os.fspath(location))
+    return re.sub(r"(?<=[?&]password=)[^&\s]*", "***", hidden)

@@ -11,7 +11,7 @@ from autopar.config.loading import with_values
 from autopar.cost.estimate import warn_of_assumptions
 from autopar.errors import InputError
 from autopar.search.advice import has_a_fit, no_fit_error
-from autopar.search.frontier import Frontier
+from autopar.search.frontier import Candidate, Frontier, Key
 from autopar.search.ledger import MOST_DEATHS, Ledger
 from autopar.search.problem import default_name, pricing_key
 from autopar.search.result import SearchResult, plain_fsdp, ranked
@@ -60,9 +60,7 @@ def search(
             open_storage(location, name), name, frontier, proposer, pricing_key(frontier.workload, space)
         )
         priced = 0
-        for count, bound_s in (
-            _every_trial(ledger, trials) if exhaustive else _proposals(ledger, proposer, trials)
-        ):
+        for count, bound_s in _trials(ledger, proposer, trials, exhaustive):
             priced += count
             if progress:
                 progress(ledger.finished, frontier.best_s, bound_s)
@@ -95,41 +93,38 @@ def search(
     )
 
 
-def _proposals(
-    ledger: Ledger, sampler: LayoutSampler, trials: int | None
+def _trials(
+    ledger: Ledger, sampler: LayoutSampler, trials: int | None, exhaustive: bool
 ) -> Iterator[tuple[int, float | None]]:
+    """Runs them. Gives each one's count of plans, and its bound where that says how near the end is."""
     frontier, idle_since = ledger.frontier, time.monotonic()
+    unclaimed = (candidate for candidate in frontier.untried() if not ledger.is_taken(candidate.key))
+
+    def next_open(is_taken: Callable[[Key], bool]) -> Candidate | None:
+        if exhaustive:
+            return next((candidate for candidate in frontier.untried() if not is_taken(candidate.key)), None)
+        return frontier.next_by_bound(is_taken)
+
+    def propose() -> Candidate | None:
+        if exhaustive:  # after one pass, only what other workers let go of is left
+            return next(unclaimed, None) or next_open(ledger.is_taken)
+        return sampler.propose(ledger.study, ledger.is_taken)
+
     while trials is None or frontier.tried < trials:
         has_room = trials is None or frontier.tried + len(ledger.running) < trials
-        candidate = sampler.propose(ledger.study, ledger.is_taken) if has_room else None
-        if candidate is not None:
-            priced, idle_since = ledger.run(candidate), time.monotonic()
+        if candidate := propose() if has_room else None:
+            priced, idle_since = ledger.run(candidate, trials, prices_all=exhaustive), time.monotonic()
             ledger.sync()
-            yield priced, candidate.bound_s
+            yield priced, None if exhaustive else candidate.bound_s
             continue
-        claimed = frontier.next_by_bound(lambda key: ledger.deaths[key] >= MOST_DEATHS)
+        claimed = next_open(lambda key: ledger.deaths[key] >= MOST_DEATHS)
         if claimed is None:
             return
         if time.monotonic() - idle_since > _PATIENCE_S:
-            frontier.record(claimed, claimed.solve())
+            frontier.record(claimed, claimed.solve(prices_all=exhaustive))
         else:
-            time.sleep(0.01)
+            time.sleep(0.02)
         ledger.sync()
-
-
-def _every_trial(ledger: Ledger, trials: int | None) -> Iterator[tuple[int, float | None]]:
-    frontier, synced_at = ledger.frontier, time.monotonic()
-    for candidate in frontier.untried():
-        if trials is not None and frontier.tried >= trials:
-            break
-        solution = candidate.solve(prices_all=True)
-        ledger.add(candidate, solution)
-        frontier.record(candidate, solution)
-        if time.monotonic() - synced_at > 0.5:
-            ledger.sync()
-            synced_at = time.monotonic()
-        yield solution.plans_priced, None
-    ledger.sync()
 
 
 @contextmanager

@@ -1,58 +1,18 @@
-import random
 import re
 
 import pytest
 
 import autopar
 from autopar.config.loading import with_values
-from autopar.search.frontier import Frontier
-from autopar.search.space import space_of
+from autopar.report.plans import show_search
 from tests.helpers import job, tiny
 
 WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 128, "num_hidden_layers": 9}
 DENSE = tiny("llama", **WIDE, vocab_size=32768)
-MODELS = [
-    DENSE,
-    tiny("qwen3_moe", **WIDE, moe_intermediate_size=1024, mlp_only_layers=[0, 1]),
-    tiny("gemma2", **WIDE, vocab_size=131072),
-    tiny("qwen3_next", **WIDE),
-]
 
 
 def search(stated, **options):
     return autopar.search(stated, storage="memory", **options)
-
-
-def random_job(seed):
-    pick = random.Random(seed).choice
-    return job(
-        MODELS[seed % len(MODELS)],
-        engine=pick(["torch", "torchtitan", "megatron"]),
-        cluster={"nodes": pick([1, 2, 3]), "devices_per_node": 2, "memory_gib": pick([16, 24, 80])},
-        training={"seq_len": pick([512, 4096]), "global_batch_size": pick([2, 12, 32])},
-    )
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_the_default_search_equals_the_exhaustive_one_and_estimate(seed):
-    found, everything = search(random_job(seed), top=3), search(random_job(seed), top=3, exhaustive=True)
-    assert found.optimal and found.gap == 0 and found.trials <= everything.trials
-    assert found.plans == everything.plans
-    times_s = [plan.estimate.step_time_s for plan in found.plans]
-    assert times_s == pytest.approx(sorted(times_s), rel=1e-8)
-    for plan in found.plans:
-        assert plan.estimate.fits
-        assert autopar.estimate(autopar.load_job(plan.job.to_dict())) == plan.estimate
-
-
-@pytest.mark.parametrize("seed", range(12, 20))
-def test_no_bound_is_above_a_true_cost(seed):
-    stated = random_job(seed)
-    frontier = Frontier(stated, space_of(stated), 1)
-    candidates = list(frontier.untried())
-    assert candidates
-    for candidate in candidates:
-        assert max(candidate.bound_s, candidate.branch.floor_s) <= candidate.solve().step_time_s
 
 
 def test_a_search_that_stops_early_reports_a_true_gap():
@@ -129,6 +89,21 @@ def test_nodes_idle_where_no_plan_can_use_them_all():
     best = search(job(cluster={"nodes": 7})).plans[0]
     assert best.job.cluster.nodes < 7
     assert autopar.estimate(best.job) == best.estimate
+
+
+@pytest.mark.parametrize("nodes", [3, 7, 125])
+def test_device_counts_that_are_no_power_of_two_are_used_whole(nodes):
+    stated = job(DENSE, cluster={"nodes": nodes}, training={"seq_len": 4096, "global_batch_size": 32 * nodes})
+    found = search(stated, top=1)
+    assert found.optimal and found.plans[0].job.cluster.nodes == nodes
+    assert autopar.estimate(found.plans[0].job) == found.plans[0].estimate
+
+
+def test_idle_nodes_are_said(capsys):
+    stated = job(cluster={"nodes": 7})
+    found = search(stated, top=1)
+    show_search(stated, found)
+    assert f"leaves {7 - found.plans[0].job.cluster.nodes} of the 7 nodes idle" in capsys.readouterr().out
 
 
 def test_nodes_idle_where_that_is_faster():

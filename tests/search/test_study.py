@@ -1,8 +1,8 @@
-import json
+import itertools
+import multiprocessing
 import os
 import signal
-import subprocess
-import sys
+import time
 from collections import Counter
 
 import optuna
@@ -12,26 +12,18 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 import autopar
+from autopar.search import workers
+from autopar.search.frontier import Candidate
 from autopar.search.ledger import MOST_DEATHS
+from autopar.search.measurements import Measurement
 from autopar.search.storage import shown
-from tests.helpers import ROOT, job, tiny
+from autopar.search.stored import StoredStudy
+from tests.helpers import job, tiny
 
 MODEL = tiny("qwen3_moe")
 TOP = 55
-# Solves trials until the given one, then sends itself a signal in the middle of that trial.
-WORKER = """
-import itertools, json, os, sys
-import autopar
-from autopar.search.frontier import Candidate
-tree, storage, top, fatal, number = json.loads(sys.argv[1])
-solve, count = Candidate.solve, itertools.count(1)
-def solve_or_stop(self):
-    if next(count) == fatal:
-        os.kill(os.getpid(), number)
-    return solve(self)
-Candidate.solve = solve_or_stop
-autopar.search(autopar.load_job(tree), study="s", storage=storage, top=top)
-"""
+FORK = multiprocessing.get_context("fork")  # so that a worker needs no imports
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 @pytest.fixture(scope="module")
@@ -41,23 +33,33 @@ def unbroken():
     return found
 
 
-@pytest.fixture
-def journal(tmp_path):
-    return str(tmp_path / "s.journal")
-
-
-@pytest.fixture(params=["journal", "sqlite"])
-def storage(request, tmp_path, journal):
-    return journal if request.param == "journal" else f"sqlite:///{tmp_path}/s.db"
-
-
 def search(storage, stated=None, **options):
     return autopar.search(stated or job(MODEL), storage=storage, **{"study": "s", "top": TOP} | options)
 
 
-def start_worker(storage, fatal=0, number=signal.SIGKILL):
-    arguments = json.dumps([job(MODEL).to_dict(), storage, TOP, fatal, number])
-    return subprocess.Popen([sys.executable, "-c", WORKER, arguments], cwd=ROOT)
+def start_worker(storage, fatal=0, number=signal.SIGKILL, gate=None, stated=None, **options):
+    """It sends itself the signal in the middle of its `fatal`-th trial."""
+    stated, solve, count = stated or job(MODEL), Candidate.solve, itertools.count(1)
+
+    def solve_or_stop(self, **options):
+        if next(count) == fatal:
+            os.kill(os.getpid(), number)
+        return solve(self, **options)
+
+    def work():
+        Candidate.solve = solve_or_stop
+        if gate:
+            gate.wait()
+        search(storage, stated, **options)
+
+    worker = FORK.Process(target=work, daemon=True)
+    worker.start()
+    return worker
+
+
+def status_of(worker):
+    worker.join(300)
+    return worker.exitcode
 
 
 def stored(storage, state=TrialState.COMPLETE):
@@ -70,7 +72,8 @@ def most_repeats(storage):
     return max(Counter(tuple(trial.params.items()) for trial in stored(storage)).values())
 
 
-def test_a_stopped_search_resumes_to_the_unbroken_answer(storage, unbroken):
+def test_a_stopped_search_resumes_to_the_unbroken_answer(journal, unbroken):
+    storage = journal
     first = search(storage, trials=20)
     assert (first.trials, first.optimal) == (20, False)
     assert search(storage, trials=20).plans_priced == 0
@@ -80,34 +83,85 @@ def test_a_stopped_search_resumes_to_the_unbroken_answer(storage, unbroken):
     assert most_repeats(storage) == 1
 
 
-def test_a_killed_search_resumes_to_the_unbroken_answer(storage, unbroken):
-    assert start_worker(storage, fatal=21).wait() == -signal.SIGKILL
-    assert (len(stored(storage)), len(stored(storage, TrialState.RUNNING))) == (20, 1)
-    last = search(storage)
+def test_a_killed_search_resumes_to_the_unbroken_answer(storage):
+    assert status_of(start_worker(storage, fatal=3, top=5)) == -signal.SIGKILL
+    assert (len(stored(storage)), len(stored(storage, TrialState.RUNNING))) == (2, 1)
+    last, unbroken = search(storage, top=5), search("memory", top=5)
     assert (last.plans, last.trials) == (unbroken.plans, unbroken.trials)
     assert most_repeats(storage) == 1 and not stored(storage, TrialState.RUNNING)
 
 
 def test_a_layout_that_kills_its_workers_is_given_up_and_the_proof_with_it(journal, unbroken):
     for _ in range(MOST_DEATHS):
-        start_worker(journal, fatal=1).wait()
-    found = search(journal)
+        status_of(start_worker(journal, fatal=1))
+    found = search(journal, top=3)
     (deadly,) = {tuple(trial.params.items()) for trial in stored(journal, TrialState.FAIL)}
+    assert len(stored(journal, TrialState.FAIL)) == MOST_DEATHS
     assert deadly not in {tuple(trial.params.items()) for trial in stored(journal)}
     assert found.plans and not found.optimal
 
 
-def test_a_live_worker_s_trial_is_left_alone(journal, unbroken):
-    worker = start_worker(journal, fatal=3, number=signal.SIGSTOP)
+def test_a_live_worker_s_trial_is_left_alone(storage, unbroken):
+    worker = start_worker(storage, fatal=3, number=signal.SIGSTOP, trials=10)
     try:
         os.waitid(os.P_PID, worker.pid, os.WSTOPPED)
-        search(journal, trials=10)
-        assert [trial.number for trial in stored(journal, TrialState.RUNNING)] == [2]
-        worker.send_signal(signal.SIGCONT)
-        assert search(journal).plans == unbroken.plans
-        assert worker.wait() == 0 and most_repeats(journal) == 1
+        search(storage, trials=2)
+        assert [trial.number for trial in stored(storage, TrialState.RUNNING)] == [2]
+        os.kill(worker.pid, signal.SIGCONT)
+        assert search(storage, trials=10).plans == search("memory", trials=10).plans
+        assert status_of(worker) == 0 and most_repeats(storage) == 1
+        assert stored(storage)[2].number == 2
     finally:
         worker.kill()
+
+
+@pytest.mark.parametrize(
+    ("storage", "exhaustive"),
+    [("journal", True), ("sqlite", False), ("postgres", False)],
+    indirect=["storage"],
+)
+def test_workers_that_start_at_once_share_the_trials(storage, exhaustive):
+    stated = job(MODEL, accelerator={"pp_size": 1, "cp_size": 1, "tp_size": 1, "zero_stage": 0})
+    alone, gate = search("memory", stated, exhaustive=exhaustive), FORK.Barrier(3)
+    started = [start_worker(storage, gate=gate, stated=stated, exhaustive=exhaustive) for _ in range(3)]
+    assert [status_of(worker) for worker in started] == [0, 0, 0]
+    again = search(storage, stated, exhaustive=exhaustive)
+    assert (again.plans, again.trials, again.plans_priced) == (alone.plans, alone.trials, 0)
+    assert most_repeats(storage) == 1
+
+
+def test_a_worker_is_dead_once_its_pid_is_another_s_or_its_host_is_silent():
+    def is_dead(age_s=0, **changes):
+        return workers.is_dead({"worker": workers.this_worker() | changes, "time": time.time() - age_s})
+
+    assert not is_dead(age_s=1e6) and not is_dead(host="elsewhere", pid=2**22 + 1)
+    assert is_dead(host="elsewhere", age_s=workers.SILENCE_S + 1)
+    assert is_dead(started="0") == os.path.exists("/proc/self/stat")
+
+
+def test_a_new_calibration_prices_again_and_keeps_measurements(storage, tmp_path):
+    before, timed = search(storage, top=2), Measurement(status="ok", step_time_s=3.0, peak_memory_gib=1.0)
+    StoredStudy(job(MODEL), "s", storage).measurements.add(before.plans[0].job, timed)
+    path = tmp_path / "calibration.yaml"
+    autopar.Calibration(device="h100-sxm-80gb", engine="torch", factors={"launch_s": 3.0}).save(path)
+    slower = job(MODEL, cluster={"calibration": str(path)})
+    after, fresh = search(storage, slower, top=2), search("memory", slower, top=2)
+    assert after.plans == fresh.plans and after.trials == before.trials + fresh.trials
+    (kept,) = StoredStudy(slower, "s", storage).measured()
+    assert kept.measurement == timed
+    assert (
+        kept.estimate.step_time_s
+        >= after.plans[0].estimate.step_time_s
+        > before.plans[0].estimate.step_time_s
+    )
+
+
+def test_another_program_s_study_is_left_alone(journal):
+    foreign = optuna.create_study(study_name="s", storage=JournalStorage(JournalFileBackend(journal)))
+    foreign.optimize(lambda trial: 1.0, n_trials=1)
+    with pytest.raises(autopar.InputError, match="another program's"):
+        search(journal)
+    assert len(foreign.trials) == 1 and not foreign.user_attrs
 
 
 def test_stale_locks_and_a_torn_last_line_cost_no_finished_trial(tmp_path, journal, unbroken):
@@ -148,12 +202,12 @@ def test_other_samplers_resume_without_repeats(journal, sampler):
     assert resumed.plans == search("memory", sampler=sampler, trials=24).plans
 
 
-def test_a_wider_space_keeps_the_old_trials(journal):
-    narrow = search(journal, job(MODEL, accelerator={"tp_size": 1}))
-    wide = search(journal, job(MODEL, accelerator={"tp_size": [1, 2]}))
-    assert wide.trials > narrow.trials and most_repeats(journal) == 1
-    assert wide.plans == search("memory", job(MODEL, accelerator={"tp_size": [1, 2]})).plans
-    assert search(journal, job(MODEL, accelerator={"tp_size": 1})).plans == narrow.plans
+def test_a_wider_space_keeps_the_old_trials(storage):
+    narrow, wide = (job(MODEL, accelerator={"tp_size": sizes, "cp_size": 1}) for sizes in (1, [1, 2]))
+    first, second = search(storage, narrow, top=8), search(storage, wide, top=8)
+    assert second.trials > first.trials and most_repeats(storage) == 1
+    assert second.plans == search("memory", wide, top=8).plans
+    assert search(storage, narrow, top=8).plans == first.plans
 
 
 def test_scores_from_other_inner_choices_are_kept_but_never_rank(journal):
@@ -198,3 +252,4 @@ def test_a_bad_database_is_bad_input_and_passwords_stay_hidden(tmp_path):
     with pytest.raises(autopar.InputError, match="cannot use --storage"):
         search(f"sqlite:///{tmp_path}/no/such/folder.db")
     assert shown("postgresql://me:se@cret@host/db") == "postgresql://me:***@host/db"
+    assert shown("postgresql:///db?password=secret&user=me") == "postgresql:///db?password=***&user=me"
