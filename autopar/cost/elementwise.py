@@ -63,6 +63,7 @@ class SavedTensors(Table):
         self.is_fused = self.row(lambda member, saved: is_fused(workload, member, saved), bool)
         self.is_score = self.row(lambda _, saved: saved.bytes[3] > 0)
         self.share = self.row(self._share)
+        self.follows_mixing = self.row(_follows_mixing)
 
     def _share(self, member: Member, saved: Saved) -> float:
         """What an engine's own model code keeps of a tensor that Transformers' keeps."""
@@ -86,7 +87,8 @@ class SavedTensors(Table):
         is_gate_apart = is_gated and "bias" not in engine.fused and not training.compile
         return 1.5 if saved.fusion == "activation" and is_gate_apart else 1.0
 
-    def price(self, points: Points, hardware: Hardware) -> Work:
+    def price(self, points: Points) -> tuple[Work, np.ndarray]:
+        """Also the bytes that backward has freed by the time it reaches attention or a scan."""
         tokens, width = self.ways(points)
         kept = (
             np.where(self.is_fused, self.at("fused_bytes", points, tokens), self.at("bytes", points, tokens))
@@ -94,4 +96,14 @@ class SavedTensors(Table):
         )
         kept = kept * self.share
         survives = (1 - redone_selectively(self.workload)) * (1 - self.is_score)
-        return self.summed(points, Work(kept_bytes=kept, selective_bytes=kept * survives))
+        work = self.summed(points, Work(kept_bytes=kept, selective_bytes=kept * survives))
+        return work, (kept * self.follows_mixing) @ self._weights
+
+
+def _follows_mixing(member: Member, saved: Saved) -> bool:
+    ops = member.kind.ops
+    mixing = [index for index, op in enumerate(ops) if op.core]
+    if not (mixing and member.kind.part not in ("embedding", "head") and member.count == 1):
+        return False
+    later = {op.block for op in ops[mixing[-1] :]} - {op.block for op in ops[: mixing[-1] + 1]}
+    return saved.block in later

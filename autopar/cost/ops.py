@@ -1,6 +1,6 @@
 """The work of every op in each part. It depends on few of a plan's keys, so plans share it."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 
 import numpy as np
@@ -43,17 +43,19 @@ class OpCosts:
     def _priced(self, points: Points) -> np.ndarray:
         """[point, group, field of Work, part]"""
         parts = parts_of(self.workload)
-        products, attentions, scans, elementwise, saved = (
-            table.price(points, self.hardware) for table in _tables(self.workload)
+        tables = _tables(self.workload)
+        products, attentions, scans, elementwise = (
+            table.price(points, self.hardware) for table in tables[:4]
         )
+        (saved, freed), mixing = tables[4].price(points), attentions + scans
+        if self.workload.engine.name == "torch":
+            mixing = replace(mixing, scratch_bytes=np.maximum(mixing.scratch_bytes - freed, 0))
         loss, is_head = _loss(self.workload, self.hardware, points), np.arange(parts.count) == parts.head
         loss_time = Work(forward_s=loss.forward_s * is_head, input_grad_s=loss.input_grad_s * is_head)
         share = is_head * self.hardware.footprint.logits
         loss_bytes = Work(kept_bytes=loss.kept_bytes * share, scratch_bytes=loss.scratch_bytes * share)
         figures = np.empty((len(points), len(_GROUPS), len(fields(Work)), parts.count))
-        for group, work in enumerate(
-            (products, attentions + scans, elementwise + saved + loss_time, loss_bytes)
-        ):
+        for group, work in enumerate((products, mixing, elementwise + saved + loss_time, loss_bytes)):
             for field, figure in enumerate(vars(work).values()):
                 figures[:, group, field] = figure
         return figures

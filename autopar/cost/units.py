@@ -11,6 +11,7 @@ from autopar.cost.parts import parts_of
 from autopar.cost.points import Points
 from autopar.cost.states import FP32, States, states
 from autopar.cost.traffic import Traffic, contention_s, hidden_share, traffic
+from autopar.cost.transients import own_transients
 from autopar.cost.work import Work, redone_selectively
 from autopar.graph.records import STREAM
 from autopar.hardware.collectives import Array, Group
@@ -92,12 +93,22 @@ def unit_costs(
     has_tower = bool(workload.graph.towers and workload.job.training.vision_tokens)
     is_embedding = np.arange(parts.count) == parts.embedding
     tower_bytes = has_tower * is_embedding * (total.scratch_bytes[place] + activations[..., 0])
-    is_reduced_last = engine.shards_master_weights & ((micro_batches == 1) | (points.pp_size > 1))
+    is_reduced_last = engine.shards_master_weights & (
+        (micro_batches == 1) | (is_gathered & (points.pp_size > 1))
+    )
     pipeline = Group.of(hardware, points.pp_size, points.dp_size * points.cp_size * points.tp_size)
     tied = any(parameter.tied_to and parameter.trainable for parameter in workload.graph.head.parameters)
     tied_s = tied * pipeline.send_s(own.gradient_bytes[:, parts.head, None])
     everyone = Group.of(hardware, np.full(1, hardware.devices), 1)
     footprint = hardware.footprint
+    # The next part's weights are fetched while this one's are in use.
+    gathered_bytes = 2 * own.whole_weight_bytes * (is_gathered & ~stays)
+    final_bytes = transit
+    if engine.name == "torch":
+        scratches = {name: item.scratch_bytes[place] for name, item in (work | {"loss": loss}).items()}
+        gathered_bytes, backward_bytes, final_bytes = own_transients(
+            workload, points, own, activations, scratches, is_gathered
+        )
     return UnitCosts(
         micro_items_s=micro_items_s | {"dp": dp_micro_s},
         step_items_s={"dp": dp_step_s, "optimizer": own.update_s},
@@ -112,10 +123,9 @@ def unit_costs(
         first_gradient_bytes=footprint.states * own.gradient_bytes * is_reduced_last,
         activation_bytes=activations,
         logit_bytes=loss.kept_bytes[place, parts.head],
-        # The next part's weights are fetched while this one's are in use.
-        gathered_bytes=2 * own.whole_weight_bytes * (is_gathered & ~stays) + footprint.fixed_gib * GIB,
+        gathered_bytes=gathered_bytes + footprint.fixed_gib * GIB,
         backward_bytes=backward_bytes * ~is_embedding[:, None],
-        final_bytes=transit + tower_bytes,
+        final_bytes=final_bytes + tower_bytes,
         micro_batches=micro_batches[:, 0],
         boundary_bytes=boundary[:, 0],
         send_s=pipeline.send_s(boundary)[:, 0],
@@ -172,7 +182,7 @@ def _is_gathered(workload: Workload, points: Points) -> np.ndarray:
     """Whether ranks compute with a copy of the weights that they store."""
     engine, size = workload.engine, workload.graph.element_bytes
     is_managed = uses_fsdp(points, size, workload.offloads) | (not engine.skips_idle_fsdp)
-    return (engine.shards_master_weights & is_managed) | (points.zero_stage == 3)
+    return np.where(engine.shards_master_weights, is_managed, points.zero_stage == 3)
 
 
 def _dp_exposed(
