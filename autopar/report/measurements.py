@@ -56,7 +56,7 @@ def show_campaign(campaign: "Campaign") -> None:
         if campaign.is_complete
         else "The budget ended before the best plans had all run."
     )
-    say(f"Study {campaign.study}: {len(rows)} plans measured, {campaign.new_runs} of them now. {verdict}")
+    say(f"Study {campaign.study}: {len(rows)} measured, {campaign.new_runs} of them now. {verdict}")
     if campaign.calibration:
         show_calibration(campaign.calibration)
 

@@ -25,7 +25,7 @@ def test_the_command_times_a_plan_and_records_its_expert_skew(tmp_path, capfd, m
     (plan,) = found["plans"]
     assert plan["measured"]["status"] == "ok" and 1 < plan["measured"]["expert_skew"] <= 2
     assert autopar.Calibration.load("job.measured.yaml").runs == 1
-    assert "1 plans measured, 0 of them now" in run_command(capfd, "measure", "job.yaml", "--runs", 1).out
+    assert "1 measured, 0 of them now" in run_command(capfd, "measure", "job.yaml", "--runs", 1).out
 
 
 @pytest.mark.parametrize(
