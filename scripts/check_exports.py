@@ -1,0 +1,208 @@
+"""Give exports to torchtitan's and megatron-core's own config classes. Needs no GPU.
+
+    scripts/python scripts/check_exports.py [FOLDER]
+
+The two packages go into FOLDER (by default a temporary one), without their dependencies on torch.
+"""
+
+import dataclasses
+import runpy
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import autopar
+from autopar.interop.exporting import export_job
+from autopar.interop.from_torchtitan import flavors
+from autopar.plan.plan import Plan, plan_of
+from autopar.plan.workload import Workload, workload_of
+
+PACKAGES = (
+    "torchtitan==0.3.0 megatron-core==0.16.1 spmd_types==0.2.3 torchdata torch_checkpointing "
+    "tyro docstring_parser typeguard einops triton"
+)
+CHUNKED = [{"match": "*", "replace_module": {"_target_": "autopar.modules.ChunkedLoss"}}]
+UNEVEN = {"pp_size": 4, "pp_split": {"layers": [0, 9, 12, 9]}}
+# The model, its overrides, the plan, and other sections.
+CASES: dict[str, list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]]] = {
+    "torchtitan": [
+        ("llama-3.1-70b", {}, {"tp_size": 8, "cp_size": 2, "recompute": "full"}, {"plan_overrides": CHUNKED}),
+        ("llama-3.1-8b", {"num_hidden_layers": 30}, UNEVEN, {}),
+        ("llama-3.1-8b", {"num_hidden_layers": 61}, {"pp_size": 4, "pp_schedule": "zbv"}, {}),
+        ("tiny-llama", {}, {"tp_size": 2, "dp_shard_size": 4, "zero_stage": 2, "recompute": "selective"}, {}),
+        ("qwen3-30b-a3b", {}, {"ep_size": 8, "pp_size": 2, "pp_virtual_stages": 3}, {}),
+        ("deepseek-v3", {}, {"ep_size": 8, "pp_size": 4, "pp_schedule": "dualpipev"}, {}),
+        ("gpt-oss-20b", {}, {"ep_size": 8}, {}),
+    ],
+    "megatron": [
+        ("llama-3.1-70b", {}, {"tp_size": 4, "cp_size": 2, "pp_size": 2, "recompute": "selective"}, {}),
+        ("llama-3.1-8b", {"num_hidden_layers": 30}, UNEVEN | {"recompute": "full"}, {}),
+        ("mistral-7b", {}, {"zero_stage": 3, "recompute": {"0-4": "full"}}, {}),
+        ("mixtral-8x7b", {}, {"tp_size": 2, "ep_size": 8, "zero_stage": 1}, {}),
+        ("qwen3-30b-a3b", {}, {"ep_size": 8, "pp_size": 2, "pp_virtual_stages": 5}, {}),
+        ("deepseek-v3", {}, {"ep_size": 8, "pp_size": 4}, {}),
+        ("gpt3-175b", {}, {"tp_size": 8, "pp_size": 4, "pp_virtual_stages": 3}, {}),
+    ],
+}
+# Flags that Megatron-LM's training package, which is not on PyPI, turns into other fields.
+FIELDS = {
+    "num_experts": "num_moe_experts",
+    "swiglu": "gated_linear_unit",
+    "norm_epsilon": "layernorm_epsilon",
+}
+
+
+def expect(found: Any, wanted: Any, what: str) -> None:
+    if found != wanted:
+        raise SystemExit(f"{what}: found {found}, but priced {wanted}")
+
+
+def load_titan(text: str, folder: Path) -> Any:
+    (folder / "exported.py").write_text(text)
+    return runpy.run_path(str(folder / "exported.py"))["plan"]()
+
+
+def titan_model(config: Any) -> Any:
+    import torch
+
+    with torch.device("meta"):
+        return config.model_spec.model.build()
+
+
+def check_torchtitan(text: str, workload: Workload, plan: Plan, folder: Path) -> str:
+    from torch.distributed.pipelining.schedules import get_schedule_class
+    from torchtitan.distributed import ParallelDims
+
+    config = load_titan(text, folder)
+    dims = ParallelDims.from_config(config.parallelism, plan.devices)
+    found = (dims.dp_replicate * dims.dp_shard, dims.dp_shard, dims.tp, dims.cp, dims.ep, dims.pp)
+    expect(
+        found,
+        (plan.dp_size, plan.dp_shard_size, plan.tp_size, plan.cp_size, plan.ep_size, plan.pp_size),
+        "degrees",
+    )
+    get_schedule_class(config.parallelism.pipeline_parallel_schedule)
+    config.model_spec.model.update_from_config(config=config)
+    model = titan_model(config)
+    expect(sum(weight.numel() for weight in model.parameters()), workload.graph.parameter_count, "parameters")
+    if parts := config.parallelism.module_fqns_per_model_part:
+        layers = [f"layers.{name}" for name in model.layers]
+        others = [
+            name for name, child in model.named_children() if name != "layers" and list(child.parameters())
+        ]
+        expect(sorted(name for part in parts for name in part), sorted(layers + others), "modules")
+    return "config, degrees, parameter count, stages"
+
+
+def check_flavors() -> None:
+    """The shapes that `autopar import` gives each flavor are the registered ones."""
+    from importlib import import_module
+
+    import torch
+
+    from autopar.interop.importing import read_job
+    from autopar.models.build import build_model
+
+    for family, sizes in flavors().items():
+        for flavor in sizes:
+            with tempfile.NamedTemporaryFile("w") as file:
+                file.write(f'[model]\nname = "{family}"\nflavor = "{flavor}"\n')
+                file.flush()
+                job = read_job(Path(file.name)).job
+            with torch.device("meta"):
+                models = (
+                    import_module(f"torchtitan.models.{family}").model_registry(flavor).model.build(),
+                    build_model(job),
+                )
+            theirs, ours = (sum(weight.numel() for weight in model.parameters()) for model in models)
+            expect(theirs, ours, f"parameters of {family} {flavor}")
+    print(f"torchtitan: {sum(map(len, flavors().values()))} flavors have the registered parameter counts")
+
+
+def megatron_arguments(text: str) -> dict[str, Any]:
+    """As bash passes them."""
+    script = 'torchrun() { printf "%s\\n" "$@"; }\n' + text
+    words = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    arguments: dict[str, Any] = {}
+    for word in words[words.index("pretrain_gpt.py") + 1 :]:
+        if word.startswith("--"):
+            name = word[2:].replace("-", "_")
+            arguments[name] = True
+        else:
+            arguments[name] = (
+                int(word)
+                if word.isdecimal()
+                else float(word)
+                if word[0].isdigit() and "," not in word
+                else word
+            )
+    return arguments
+
+
+def check_megatron(text: str, workload: Workload, plan: Plan, folder: Path) -> str:
+    import torch
+    from megatron.core import parallel_state
+    from megatron.core.distributed import DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.core.transformer.transformer_block import get_num_layers_to_build
+    from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+
+    arguments = {FIELDS.get(name, name): value for name, value in megatron_arguments(text).items()}
+    arguments["add_bias_linear"] = not arguments.pop("disable_bias_linear", False)
+    if "window_size" in arguments:
+        arguments["window_size"] = tuple(map(int, arguments["window_size"].split(",")))
+    if "moe_layer_freq" in arguments:
+        arguments["moe_layer_freq"] = eval(arguments["moe_layer_freq"])  # as Megatron does
+    arguments["pipeline_dtype"] = torch.bfloat16
+    model_class = MLATransformerConfig if "multi_latent_attention" in arguments else TransformerConfig
+    configs, taken = [], set()
+    for config_class in (model_class, DistributedDataParallelConfig, OptimizerConfig):
+        names = {field.name for field in dataclasses.fields(config_class)} & arguments.keys()
+        configs.append(config_class(**{name: arguments[name] for name in names}))
+        taken |= names
+    config = configs[0]
+    expect(config.virtual_pipeline_model_parallel_size or 1, plan.pp_virtual_stages, "virtual stages")
+    stages = [(lap, rank) for lap in range(plan.pp_virtual_stages) for rank in range(plan.pp_size)]
+    if plan.pp_size > 1:
+        layout = config.pipeline_model_parallel_layout
+        laps = config.virtual_pipeline_model_parallel_size
+        parallel_state.set_virtual_pipeline_model_parallel_world_size(laps)  # as Megatron's start does
+        built = tuple(layout.get_num_layers_to_build(vp_stage=lap, pp_rank=rank) for lap, rank in stages)
+    else:
+        built = (get_num_layers_to_build(config, pp_rank=0),)
+    expect(built, plan.pp_split, "layers in each stage")
+    expect(config.expert_tensor_parallel_size, 1 if plan.ep_size > 1 else plan.tp_size, "etp")
+    return f"configs, stages; not checked: {' '.join(sorted(arguments.keys() - taken))}"
+
+
+def main(folder: Path) -> None:
+    if not (folder / "torchtitan").is_dir():
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target"]
+        subprocess.run([*install, str(folder), *PACKAGES.split()], check=True)
+    sys.path.append(str(folder))
+    warnings.simplefilter("ignore")
+    for target, check in (("torchtitan", check_torchtitan), ("megatron", check_megatron)):
+        for model, overrides, accelerator, others in CASES[target]:
+            job = autopar.load_job(
+                {
+                    "model": {"pretrained_model_name_or_path": model, "config_overrides": overrides},
+                    "cluster": {"device": "h100-sxm-80gb", "nodes": 4},
+                    "engine": target,
+                    "training": {"seq_len": 2048, "global_batch_size": 256},
+                    "accelerator": accelerator,
+                }
+                | others
+            )
+            workload = workload_of(job)
+            plan = plan_of(workload)
+            checked = check(export_job(job, target).text, workload, plan, folder)
+            print(f"{target}: {model}, {plan.describe()}: {checked}", flush=True)
+    check_flavors()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="autopar-exports-") as scratch:
+        main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch))
