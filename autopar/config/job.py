@@ -64,6 +64,13 @@ class ModelSection(Section):
         return self
 
 
+class Oversubscription(Section):
+    """The links out of a switch carry 1 / ratio of what its nodes can send."""
+
+    ratio: Annotated[Positive, Field(ge=1)]
+    nodes_per_switch: Count
+
+
 class ClusterSection(Section):
     device: Text
     nodes: Count = 1
@@ -75,8 +82,10 @@ class ClusterSection(Section):
     memory_gb_per_s: GbPerS | None = None
     intra_node_gb_per_s: GbPerS | None = None
     inter_node_gb_per_s: GbPerS | None = None
+    oversubscription: Oversubscription | None = None
     host_memory_gib: Gib | None = None
     host_link_gb_per_s: GbPerS | None = None
+    profile: Text | None = None
     calibration: Text | None = None
     memory_margin: Fraction = 0.02
 

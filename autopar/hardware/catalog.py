@@ -1,4 +1,4 @@
-"""A job's cluster as figures: the catalog's, with the user's own on top."""
+"""A job's cluster as figures: the catalog's, then the user's own, a profile's and a calibration's."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from autopar.config.job import ClusterSection
 from autopar.errors import InputError, suggest
 from autopar.hardware.calibration import Calibration, calibrated
 from autopar.hardware.figures import GIB, Efficiency, Hardware
+from autopar.hardware.profile import with_profile
 
 _NEEDED_OF_OWN_DEVICE = ("tflops", "memory_gib", "memory_gb_per_s", "intra_node_gb_per_s")
 # What a device outside the catalog borrows, unless the job states it.
@@ -38,6 +39,8 @@ def kernels_of(device: str) -> str:
 def hardware_of(cluster: ClusterSection, calibration: Calibration | None = None) -> Hardware:
     """`calibration` takes the place of the one that the cluster names."""
     hardware = _uncalibrated(cluster)
+    if cluster.profile:
+        hardware = with_profile(hardware, cluster.profile)
     if calibration is None and cluster.calibration:
         calibration = Calibration.load(cluster.calibration)
     if calibration is None:
@@ -71,6 +74,8 @@ def _uncalibrated(cluster: ClusterSection) -> Hardware:
         * GIB,
         host_link_bytes_per_s=figures.get("host_link_gb_per_s", _HOST_LINK_GB_PER_S) * 1e9,
         processors=figures["processors"],
+        oversubscription=cluster.oversubscription.ratio if cluster.oversubscription else 1.0,
+        nodes_per_switch=cluster.oversubscription.nodes_per_switch if cluster.oversubscription else 1,
         efficiency=Efficiency(**_table("efficiency")[figures["kernels"]]),
     )
 

@@ -17,7 +17,6 @@ from autopar.search.frontier import Frontier
 from autopar.search.result import RankedPlan
 from autopar.search.space import Space
 from autopar.search.storage import MEASURED
-from autopar.search.storage import MEASURED
 
 MEASUREMENT_FORMAT_VERSION = 1
 # Plan keys that change nothing unless one of these degrees is above 1.
