@@ -17,6 +17,7 @@ class Draft:
     # A preset, path or hub id; then what may name the architecture, the most binding first.
     source: str = ""
     names: list[str] = field(default_factory=list)
+    source_hint: str = ""  # added to the error for a source that is not found
     shape: dict[str, Any] = field(default_factory=dict)  # under the names that shapes.py lists
     attention: str | None = None
     cluster: dict[str, Any] = field(default_factory=dict)

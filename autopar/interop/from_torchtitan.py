@@ -77,9 +77,7 @@ def _flavor(draft: Draft, family: str, flavor: str) -> None:
         f"{name} {size}".lower(): shape for name, sizes in flavors().items() for size, shape in sizes.items()
     }
     if (shape := known.get(draft.source.lower())) is None:
-        draft.notes.append(
-            f"{draft.source!r} is not among the known flavors; {suggest(draft.source.lower(), known)}"
-        )
+        draft.source_hint = f" As a flavor, {suggest(draft.source.lower(), known)}"
         return
     draft.shape = dict(shape)
     draft.source, draft.names = draft.shape.pop("preset", ""), [draft.shape.pop("model_type", "")]

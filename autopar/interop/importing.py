@@ -46,7 +46,7 @@ def import_job(path: Path, sets: Iterable[str] = (), function: str | None = None
 
 
 def read_job(path: Path, sets: Iterable[str] = (), function: str | None = None) -> Imported:
-    text = re.sub(r"\r\n?", "\n", read_text(path, "config"))
+    text = _as_typed(read_text(path, "config"))
     parser = next((parser for parser in PARSERS if parser.recognises(text)), None)
     if parser is None:
         raise InputError(f"{path} is in none of these formats: {', '.join(known.NAME for known in PARSERS)}")
@@ -58,6 +58,12 @@ def read_job(path: Path, sets: Iterable[str] = (), function: str | None = None) 
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
     return Imported(parser.NAME, job, draft.notes, draft.fields.unread())
+
+
+def _as_typed(text: str) -> str:
+    """Without what Windows, or copying from a page, adds: returns, code fences, no-break spaces."""
+    text = re.sub(r"(?m)^```\w*$", "", re.sub(r"\r\n?", "\n", text))
+    return re.sub(r"(?<=[:=])\xa0", " ", text)
 
 
 def _exported_cluster(text: str) -> dict[str, Any]:

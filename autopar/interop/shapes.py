@@ -155,7 +155,7 @@ def _published(draft: Draft, folder: Path) -> str | None:
     missing = ", ".join(name for name in NEEDED if name not in draft.shape)
     raise InputError(
         f"the model {source or next(filter(None, draft.names), '')!r} is no folder here, preset or hub id, "
-        f"and the file does not state its {missing}; name it with --set {_KEY}=NAME"
+        f"and the file does not state its {missing}; name it with --set {_KEY}=NAME.{draft.source_hint}"
     )
 
 

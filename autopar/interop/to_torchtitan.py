@@ -122,6 +122,8 @@ def _flavor(export: Export) -> tuple[str, str, int] | None:
             shape = shape_in(config) | {key: value for key, value in entry.items() if key != "preset"}
             if config.model_type != export.config.model_type or _has_extras(export.config):
                 continue
+            if config.model_type == "llama" and export.shape["rope_theta"] != shape["rope_theta"]:
+                continue
             # Every layer of this family has experts, so its dense width is unused.
             free = (*_FREE, "intermediate_size") if config.model_type == "qwen3_moe" else _FREE
             if all(

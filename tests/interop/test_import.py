@@ -61,6 +61,13 @@ def test_a_python_config_is_read_and_not_run(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("name", ["mindformers.yaml", "megatron.sh", "torchtitan.toml"])
+def test_a_pasted_file_reads_the_same(name, tmp_path):
+    text = (SAMPLES / name).read_text().replace(": ", ":\xa0").replace("= ", "=\xa0")
+    (tmp_path / name).write_text(f"```text\n{text}```\n", encoding="utf-16", newline="\r\n")
+    assert read_job(tmp_path / name).job == read_job(SAMPLES / name).job
+
+
 def test_ffn_width():
     assert (ffn_width(4096, None, 256), ffn_width(8192, 1.3, 4096)) == (11008, 28672)
 
@@ -97,6 +104,7 @@ def test_another_cluster_keeps_the_batch():
         ("megatron.sh", "TP=2", "TP=3", "tp_size is 3"),
         ("mindformers.yaml", "[1, -1]", "[1, 0]", "all 6 layers, not 7"),
         ("hyper_parallel.yaml", "Tiny-Llama", "Ours", "--set model.pretrained_model_name_or_path"),
+        ("torchtitan.toml", "debugmodel", "71B", "did you mean llama3"),
         ("torchtitan.toml", "seq_len = 128", "seq_len = true", "training.seq_len is True"),
     ],
 )
