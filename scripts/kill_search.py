@@ -24,8 +24,8 @@ from autopar.config.loading import with_values
 from autopar.search.ledger import Ledger
 from autopar.search.storage import open_storage
 
-TOP = 30
-MEAN_PAUSE_S = 0.15  # between kills
+TOP = 80
+MEAN_PAUSE_S = 0.04  # between kills
 
 
 def work(job: autopar.Job, study: str, storage: str, receipts: Path) -> None:
@@ -74,8 +74,9 @@ def run_with_kills(arguments: tuple, workers: int, kills: int, source: random.Ra
 
 
 def check(name: str, storage: str, folder: Path, kills: int, workers: int) -> bool:
-    wider = {"cluster.nodes": 8, "cluster.memory_gib": 40, "training.global_batch_size": 32}
-    job = with_values(random_job(1, folder), wider | {"accelerator": {}})
+    many_quick_trials = {"dp_size": [4, 8, 16, 32], "cp_size": 1, "pp_size": [1, 2], "offload": False}
+    sizes = {"cluster.nodes": 16, "cluster.memory_gib": 80, "training.global_batch_size": 32}
+    job = with_values(random_job(1, folder), sizes | {"accelerator": many_quick_trials})
     unbroken, source, totals = autopar.search(job, storage="memory", top=TOP), random.Random(0), Counter()
     while totals["kills"] < kills:
         study, receipts = f"study-{totals['studies']}", folder / "receipts"
@@ -113,10 +114,9 @@ def check_both(kills: int = 100, workers: int = 4) -> bool:
         if url is None:
             print("PostgreSQL: not installed, so not checked")
             return False
-        import psycopg  # noqa: F401  # before the workers fork
-        import sqlalchemy.orm  # noqa: F401
-
-        return check("PostgreSQL", postgres.new_database(url), Path(folder), kills, workers) and is_sound
+        database = postgres.new_database(url)
+        open_storage(database, "any")  # for its imports, before the workers fork
+        return check("PostgreSQL", database, Path(folder), kills, workers) and is_sound
 
 
 if __name__ == "__main__":

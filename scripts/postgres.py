@@ -6,6 +6,7 @@ its URL in AUTOPAR_TEST_POSTGRES.
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -45,9 +46,11 @@ def server() -> Iterator[str | None]:
 
         run("initdb", "--auth=trust", "--username=autopar", "--no-sync", "--no-locale", "--encoding=UTF8")
         run("pg_ctl", "start", "-l", f"{home}/log", "-o", f"-c listen_addresses= -c fsync=off -k {home}")
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             yield f"postgresql://autopar@/postgres?host={home}"
         finally:
+            signal.signal(signal.SIGTERM, before)
             run("pg_ctl", "stop", "-m", "immediate")
 
 
