@@ -102,7 +102,7 @@ class ClusterSection(Section):
 
 class LoraSection(Section):
     rank: Count = Field(8, validation_alias=AliasChoices("rank", "r"))
-    alpha: Positive | None = Field(None, validation_alias=AliasChoices("alpha", "lora_alpha"))  # by default 2 x rank
+    alpha: Positive | None = Field(None, validation_alias=AliasChoices("alpha", "lora_alpha"))
     target_modules: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None  # by default every linear
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autopar.config.job import Job
-from autopar.cost.estimate import Estimate, time_items, counts_of, pipeline_of
+from autopar.cost.estimate import Estimate, counts_of, pipeline_of, time_items
 from autopar.cost.points import Points
 from autopar.cost.ranks import step_s
 from autopar.cost.units import unit_costs
