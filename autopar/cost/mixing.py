@@ -12,8 +12,10 @@ from autopar.plan.workload import Workload
 FUSED_BACKWARD = 2.5
 KEY_TILE = 128  # keys that a fused kernel takes at a time; the tile on the diagonal is half wasted
 QUERY_BLOCK = 512  # as models/attention.py, where no fused kernel applies
-# Kernels that Transformers' plain PyTorch scans launch for each chunk, in forward.
-FALLBACK_KERNELS_PER_CHUNK = 30
+# Counted in Transformers' plain PyTorch delta rule. Its backward fills a whole sequence's gradient for
+# each chunk, so its traffic grows with their number. Floats are per element of a key or a value.
+FALLBACK_KERNELS, FALLBACK_KERNELS_PER_CHUNK = 70, 14
+FALLBACK_FORWARD_FLOATS, FALLBACK_BACKWARD_FLOATS, FALLBACK_BACKWARD_FLOATS_PER_CHUNK = 57, 100, 12
 
 
 def keys_seen(core: Core, seq_len: int) -> float:
@@ -142,15 +144,21 @@ class Scans(_Cores):
         else:
             # The fallbacks work in fp32 on whole chunks, and autopar redoes them in backward.
             rate, redone = hardware.fp32_flops_per_s * hardware.efficiency.matmul, 1
-            kernels = np.where(self.is_mamba, 60, FALLBACK_KERNELS_PER_CHUNK * chunks)
+            kernels = np.where(self.is_mamba, 60, FALLBACK_KERNELS + FALLBACK_KERNELS_PER_CHUNK * chunks)
             per_head = 8 * self.chunk + 4 * states + 6 * (self.key_width + self.value_width)
             scratch = share * self.heads * 4 * per_head
         moved = self.at("bytes", points, tokens) / width + 2 * scratch
-        forward_s = share * self.flops / rate + moved / hardware.achieved_bytes_per_s
-        forward_s = forward_s + kernels * hardware.efficiency.kernel_s
+        is_counted = ~self.is_mamba & bool(redone)
+        operands = 4 * share * self.heads * (self.key_width + self.value_width)
+        moved = np.where(is_counted, FALLBACK_FORWARD_FLOATS * operands, moved)
+        backward_floats = FALLBACK_BACKWARD_FLOATS + FALLBACK_BACKWARD_FLOATS_PER_CHUNK * chunks
+        moved_back = np.where(is_counted, backward_floats * operands, FUSED_BACKWARD * moved)
+        work_s = share * self.flops / rate + kernels * hardware.efficiency.kernel_s
+        forward_s = work_s + moved / hardware.achieved_bytes_per_s
+        backward_s = FUSED_BACKWARD * work_s + moved_back / hardware.achieved_bytes_per_s
         work = Work(
             forward_s=forward_s,
-            input_grad_s=(FUSED_BACKWARD + redone) * forward_s,
+            input_grad_s=backward_s + redone * forward_s,
             forward_kernels=kernels,
             backward_kernels=(2 + redone) * kernels,
             selective_s=forward_s * redone_selectively(self.workload),

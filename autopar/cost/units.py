@@ -82,6 +82,9 @@ def unit_costs(
     )
     micro_batches = workload.global_batch_size // (points.dp_size * points.micro_batch_size)
     stays, is_gathered = keeps_weights_gathered(points), _is_gathered(workload, points)
+    micro_items_s["launch"] = (
+        micro_items_s["launch"] + 2 * hardware.efficiency.hooks_s * is_gathered[..., None]
+    )
     accumulates = FP32 * own.whole_gradients * (is_gathered & (points.pp_size > 1))
     # A gradient is computed whole, then copied into the buffer that is reduced.
     transit = own.whole_gradients * (size + FP32 * (points.pp_size == 1)) * is_gathered

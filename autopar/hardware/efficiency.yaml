@@ -19,6 +19,7 @@ ampere: &gpu
   contended_hop_s: 2.0e-6
   send_s: 50.0e-6
   layer_s: 20.0e-6
+  hooks_s: 0.0
   dispatch_s: 1.1e-3
   exposure: 1.0
   step_s: 0.01
@@ -58,6 +59,7 @@ cpu:
   contended_hop_s: 1.0e-6
   send_s: 200.0e-6
   layer_s: 300.0e-6
+  hooks_s: 1.0e-3
   dispatch_s: 50.0e-6
   exposure: 10.0  # the core that computes also moves the bytes
   step_s: 0.001

@@ -27,6 +27,7 @@ class Efficiency:
     contended_hop_s: float  # added to each hop of a tp ring while a pipeline's transfers wait beside it
     send_s: float  # starting one transfer between pipeline stages
     layer_s: float  # host time for each pass through a layer, during which the device waits
+    hooks_s: float  # likewise for FSDP2's hooks; a GPU's host runs them ahead of the device
     dispatch_s: float  # for each pass through a MoE block, in which the host waits for its token counts
     exposure: float  # scales the share of overlapped traffic that still slows the work beside it
     step_s: float  # once a step, for data, logging and the slowest host

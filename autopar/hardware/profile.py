@@ -38,6 +38,7 @@ class Overheads(Section):
     collective_s: NonNegative | None = None
     fabric_decay: NonNegative | None = None
     send_s: NonNegative | None = None
+    hooks_s: NonNegative | None = None
     step_s: NonNegative | None = None
 
 

@@ -102,6 +102,12 @@ def _time_rank(probe: Job, quick: bool) -> _Timed:
         with_values(probe, {"training.global_batch_size": count * world_size, "accelerator.zero_stage": 0})
         for count in _PROBE_MICRO_BATCHES
     ]
+    if is_cpu and world_size == per_node == 2:
+        # Amid a step a rank also waits for its peer to be scheduled, which a loop of collectives hides.
+        jobs += [
+            with_values(probe, {"training.global_batch_size": 4, f"accelerator.{axis}_size": 2})
+            for axis in ("dp", "tp", "cp", "pp")
+        ]
     return _Timed(probe, timings, [(job, _step_s(job, timer)) for job in jobs])
 
 
@@ -130,7 +136,10 @@ def _fitted(timed: _Timed) -> Profile:
     figures = Figures(nominal, DTYPES[timed.probe.training.precision].itemsize)
     figures.fit_timings(timed.timings)
     # A GPU's host issues kernels ahead of it; a CPU's core does both jobs in turn.
-    figures.fit("host", ["kernel_s", "step_s"] if nominal.is_cpu else ["launch_s"], timed.steps, _priced_s)
+    in_steps = ["hooks_s", "collective_s"] * (len(timed.steps) > len(_PROBE_MICRO_BATCHES))
+    figures.fit(
+        "host", ["kernel_s", "step_s", *in_steps] if nominal.is_cpu else ["launch_s"], timed.steps, _priced_s
+    )
     return Profile(
         version=PROFILE_FORMAT_VERSION,
         device=nominal.device,

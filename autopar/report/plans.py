@@ -114,6 +114,8 @@ def show_search(job: Job, result: "SearchResult") -> None:
     for rank, ranked in enumerate(result.plans, 1):
         if idle := job.cluster.nodes - ranked.job.cluster.nodes:
             say(f"Plan {rank} leaves {idle} of the {job.cluster.nodes} nodes idle.")
+    if job.accelerator.offload is None and any(ranked.job.accelerator.offload for ranked in result.plans):
+        say("No plan fits in device memory alone, so these offload their states to the host.")
     if rows and not baseline:
         say("Plain FSDP does not fit, or cannot divide this batch.")
     say(f"Study {result.study}: {result.trials:,} trials. {_verdict(result)}")

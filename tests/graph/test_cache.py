@@ -17,7 +17,7 @@ def files(tmp_path, monkeypatch):
 
 
 def test_a_stored_graph_equals_a_traced_one(files):
-    assert cache.graph_of(job()) == cache._trace(job())
+    assert cache.graph_of(job()) == cache._trace(job(), ())
     assert len(files()) == 1
 
 

@@ -123,7 +123,7 @@ def test_a_space_file_fills_only_what_the_job_leaves_free(tmp_path):
 
 
 def test_when_nothing_fits_each_fix_works():
-    plan = {"zero_stage": 0, "tp_size": 1, "pp_size": 1}
+    plan = {"zero_stage": 0, "tp_size": 1, "pp_size": 1, "offload": False}
     stated = job(DENSE, cluster={"memory_gib": 8}, accelerator=plan)
     with pytest.raises(autopar.NoPlanFitsError, match=r"The nearest \(.*\) needs .* GiB short") as raised:
         search(stated)
@@ -133,7 +133,7 @@ def test_when_nothing_fits_each_fix_works():
 
 
 def test_too_small_a_cluster_is_told_how_many_nodes_would_do():
-    stated = job(DENSE, cluster={"memory_gib": 8, "devices_per_node": 1})
+    stated = job(DENSE, cluster={"memory_gib": 8, "devices_per_node": 1}, accelerator={"offload": False})
     with pytest.raises(autopar.NoPlanFitsError) as raised:
         search(stated)
     nodes = int(re.search(r"raise cluster.nodes to (\d+)", str(raised.value))[1])
