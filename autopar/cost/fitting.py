@@ -39,6 +39,8 @@ _TIME: dict[tuple[str, ...], float] = {
     ("send_s",): 1.5,
     ("dispatch_s",): 0.8,
     ("exposure",): 0.8,
+    ("dp_exposure",): 2.0,
+    ("straggling",): 0.04,
     ("step_s",): 1.5,
 }
 _MEMORY: dict[tuple[str, ...], float] = {
@@ -47,6 +49,7 @@ _MEMORY: dict[tuple[str, ...], float] = {
     ("logits",): 0.5,
     ("states",): 0.1,
     ("fixed_gib",): 0.4,
+    ("held_gathers",): 0.7,
 }
 _FIRST_NOISE, _LEAST_NOISE, _MOST_NOISE = 0.1, 0.015, 0.1  # of a measurement, relative
 _STEPS, _NUDGE, _WIDE, _GOOD_FIT = 8, 1e-2, 2.0, 0.05

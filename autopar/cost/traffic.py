@@ -66,8 +66,8 @@ def contention_s(workload: Workload, hardware: Hardware, points: Points) -> np.n
     return by_part * (points.tp_size - 1) * (points.pp_size > 1) * hardware.efficiency.contended_hop_s
 
 
-def hidden_share(hardware: Hardware, overlap: float) -> Array:
-    return np.maximum(1 - (1 - overlap) * hardware.efficiency.exposure, 0.0) if overlap else 0.0
+def hidden_share(hardware: Hardware, overlap: float, exposure: Array = 1.0) -> Array:
+    return np.maximum(1 - (1 - overlap) * hardware.efficiency.exposure * exposure, 0.0) if overlap else 0.0
 
 
 _Flow = tuple[str, Array, Array, Array]  # an axis, then the fields of Traffic
@@ -77,6 +77,7 @@ class _Links:
     def __init__(self, workload: Workload, hardware: Hardware, points: Points) -> None:
         self.workload, self.points = workload, points
         self.dispatch_s = hardware.efficiency.dispatch_s * workload.engine.launches_per_kernel
+        self.held_gathers = hardware.footprint.held_gathers * workload.engine.regathers_inputs
         self.tp = Group.of(hardware, points.tp_size, 1)
         self.cp = Group.of(hardware, points.cp_size, points.tp_size)
         self.ep = Group.of(hardware, points.ep_size, 1)
@@ -117,7 +118,13 @@ class _Links:
             )
             for count in (gathers, gathers + regathers)
         )
-        return "tp", forward_s, backward_s, 0
+        is_gathered = points.sequence_parallel & ~routes_own_tokens(points, block)
+        return (
+            "tp",
+            forward_s,
+            backward_s,
+            is_gathered * self.held_gathers * hidden * (1 - 1 / points.tp_size),
+        )
 
     def _dispatch(self, block: Block, hidden: Array) -> _Flow:
         top_k = max(block.top_k, 1)

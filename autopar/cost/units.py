@@ -155,6 +155,9 @@ def _times(
     )
     recompute_s = _by_mode(workload, 0.0, selective_s, total.full_s + resent_s)
     items = {name: item.total_s[..., None] for name, item in work.items()}
+    items["stragglers"] = (total.total_s * hardware.efficiency.straggling * np.log2(hardware.nodes))[
+        ..., None
+    ]
     items |= {"launch": (forward_wait_s + backward_wait_s)[..., None], "recompute": recompute_s}
     items |= {axis: (link.forward_s + link.backward_s)[..., None] for axis, link in links.items()}
     return items, forward_s + forward_wait_s, backward_s + backward_wait_s
@@ -202,10 +205,11 @@ def _dp_exposed(
     regathers = ((points.zero_stage == 3) | (workload.offloads & (points.zero_stage == 0))) & ~is_piped
     gathers_each = regathers | ((points.zero_stage == 2) & ~is_piped & engine.gathers_each_micro_batch)
     scatters_each = ((points.zero_stage >= 2) | workload.offloads) & ~is_piped
+    hidden = hidden_share(hardware, engine.dp_overlap, hardware.efficiency.dp_exposure)
 
     def exposed(traffic_s: Array, beside_s: Array) -> Array:
         # What overlaps still takes processors and bandwidth from the work beside it.
-        return traffic_s - hidden_share(hardware, engine.dp_overlap) * np.minimum(traffic_s, beside_s)
+        return traffic_s - hidden * np.minimum(traffic_s, beside_s)
 
     during_backward_s = regathers * own.gather_s + scatters_each * own.scatter_s
     by_mode_s = exposed(during_backward_s, backward_s + recompute_s.transpose(2, 0, 1)).transpose(1, 2, 0)

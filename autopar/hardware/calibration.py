@@ -18,9 +18,10 @@ from autopar.hardware.figures import Efficiency, Footprint, Hardware
 
 CALIBRATION_FORMAT_VERSION = 1
 # These start from about nothing, so a calibration adds to them; the rest are multiplied.
-ADDED = ("fixed_gib", "fabric_decay")
+ADDED = ("fixed_gib", "held_gathers", "fabric_decay", "straggling")
 RATES = ("matmul", "fp8_matmul", "attention", "tuned_attention", "memory", "intra_node", "inter_node")
 MOST_EFFICIENCY = 0.99
+_WIDEST_MARGIN = 0.15  # a wider one rejects more published runs that fit than it catches ones that do not
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,11 @@ def calibrated(hardware: Hardware, calibration: Calibration) -> Hardware:
         time_error=calibration.time_error_after,
         memory_error=calibration.memory_error_after,
     )
+
+
+def margin_for(calibration: Calibration) -> float:
+    """Where peaks proved hard to predict, a plan near the limit would be a gamble."""
+    return min(calibration.memory_error_after or 0.0, _WIDEST_MARGIN)
 
 
 def with_factors(hardware: Hardware, factors: Mapping[str, Array]) -> Hardware:

@@ -22,6 +22,8 @@ ampere: &gpu
   hooks_s: 0.0
   dispatch_s: 1.1e-3
   exposure: 1.0
+  dp_exposure: 1.0
+  straggling: 0.0
   step_s: 0.01
 hopper:
   <<: *gpu
@@ -62,4 +64,6 @@ cpu:
   hooks_s: 1.0e-3
   dispatch_s: 50.0e-6
   exposure: 10.0  # the core that computes also moves the bytes
+  dp_exposure: 1.0
+  straggling: 0.0
   step_s: 0.001

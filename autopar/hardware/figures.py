@@ -30,6 +30,8 @@ class Efficiency:
     hooks_s: float  # likewise for FSDP2's hooks; a GPU's host runs them ahead of the device
     dispatch_s: float  # for each pass through a MoE block, in which the host waits for its token counts
     exposure: float  # scales the share of overlapped traffic that still slows the work beside it
+    dp_exposure: float  # likewise for dp's alone, which some trainers do not overlap at all
+    straggling: float  # the share of its work that a device waits for slower nodes, for each doubling of them
     step_s: float  # once a step, for data, logging and the slowest host
 
 
@@ -41,6 +43,7 @@ class Footprint:
     logits: float = 1.0
     states: float = 1.0
     fixed_gib: float = 0.0
+    held_gathers: float = 0.0  # of the inputs that the engine gathers again in backward, those that stay held
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,13 @@ Figure = dict[str, Any]
 _BLUE, _ORANGE, _GREEN, _RED, _GREY = "#3b6fb6", "#e58a2e", "#4a9c6d", "#cf4f4f", "#c3c9d1"
 _PART_COLORS = {
     **{"dp": _ORANGE, "tp": _RED, "cp": "#d982b5", "ep": "#8a63b8", "pp": "#96694f"},
-    **{"bubble": _GREY, "recompute": "#e6c445", "optimizer": _GREEN, "launch": "#6b7480"},
+    **{
+        "bubble": _GREY,
+        "recompute": "#e6c445",
+        "optimizer": _GREEN,
+        "launch": "#6b7480",
+        "stragglers": "#a3785b",
+    },
     **{"optimizer_states": _GREEN, "activations": _ORANGE, "logits": _RED, "buffers": "#8a63b8"},
     "allocator_slack": _GREY,
 }

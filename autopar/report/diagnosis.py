@@ -24,6 +24,7 @@ _OVERHEADS = {
     **{axis: f"{axis} traffic" for axis in _AXES},
     "bubble": "the pipeline's bubble",
     "recompute": "recomputation",
+    "stragglers": "waiting for slower nodes",
     "optimizer": "the optimizer's update",
 }
 

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from autopar.hardware.calibration import Calibration
+from autopar.config.job import ClusterSection
+from autopar.hardware.calibration import Calibration, margin_for
 from autopar.hardware.profile import Profile
 from autopar.report.terminal import say, show_table
 
@@ -33,6 +34,8 @@ def show_calibration(calibration: Calibration) -> None:
                 else f"{after:.1%} after, cross-validated"
             )
             say(f"Median error of {name}: {before:.1%} before; {held_out}")
+    if (margin := margin_for(calibration)) > ClusterSection.model_fields["memory_margin"].default:
+        say(f"Plans must now leave {margin:.0%} of the memory free, unless cluster.memory_margin is stated.")
 
 
 def show_campaign(campaign: "Campaign") -> None:

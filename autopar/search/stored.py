@@ -4,6 +4,8 @@ import warnings
 
 from autopar.config.job import Job
 from autopar.errors import AutoparWarning, InputError, NoPlanFitsError, suggest
+from autopar.hardware.catalog import hardware_of
+from autopar.hardware.figures import GIB
 from autopar.search.frontier import Frontier
 from autopar.search.ledger import Ledger
 from autopar.search.measurements import MeasuredPlan, Measurements, plan_key
@@ -78,5 +80,6 @@ def stored_plan(job: Job, study: str | None, storage: str | None, rank: int) -> 
 
 
 def _ran_within_limit(plan: MeasuredPlan) -> bool:
-    found = plan.measurement
-    return found.status == "ok" and (found.peak_memory_gib or 0) <= plan.estimate.usable_memory_gib
+    """A measured peak needs no margin for a calibration's errors."""
+    found, cluster = plan.measurement, plan.job.cluster.model_copy(update={"calibration": None})
+    return found.status == "ok" and (found.peak_memory_gib or 0) * GIB <= hardware_of(cluster).usable_bytes
