@@ -1,7 +1,7 @@
 """From unit costs to each pipeline rank's time and memory, and from those to the step."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -133,7 +133,8 @@ def _by_unit(figures: np.ndarray) -> np.ndarray:
 
 def _largest(parts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Among the parts that each row has."""
-    return ((parts > 0) * sizes).max(-1).T
+    # NumPy's own max is many times slower along so short an axis.
+    return reduce(np.maximum, ((parts[:, p] > 0) * sizes[..., p] for p in range(parts.shape[1]))).T
 
 
 def heaviest_mode(counts: np.ndarray) -> np.ndarray:

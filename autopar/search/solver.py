@@ -12,15 +12,15 @@ from autopar.cost.estimate import tensor_limit_bytes
 from autopar.cost.ops import OpCosts
 from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points
-from autopar.cost.ranks import Pipeline, Pipelines, step_s
+from autopar.cost.ranks import Pipeline, Pipelines
 from autopar.cost.units import UnitCosts, unit_costs
 from autopar.hardware.figures import Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.schedules import Schedule, even_split
 from autopar.search.bounds import Bounds, Relaxation, commonest_kind
+from autopar.search.enumeration import enumerated
 from autopar.search.grid import LAYOUT_KEYS, Grid
 from autopar.search.occupancy import GROUPS, Occupancy, occupancy
-from autopar.search.splits import layer_units, rank_rows
 from autopar.search.stages import TOLERANCE, StageSolver, Staging
 
 _LAYOUTS_AT_ONCE = 512
@@ -197,7 +197,7 @@ class Solver:
         return StageSolver(pipeline, self.limit_bytes, stack.modes)
 
     def solve(self, layout: int, *, prices_all: bool = False) -> Solution:
-        """`prices_all` also prices each listed split under each uniform recomputation, past any bound."""
+        """`prices_all` also enumerates the layout's plans, past any bound."""
         points, units, bounds_s = self._priced(layout)
         schedules = self.grid.schedules(int(points.pp_size[0, 0]))
         best, cutoff_s, tried = None, np.inf, []
@@ -230,29 +230,16 @@ class Solver:
         schedules, count = self.grid.schedules(int(points.pp_size[0, 0])), 0
         is_legal = self.grid.is_schedulable(points, schedules)
         is_legal &= units.host_bytes[:, None] <= self.hardware.host_memory_bytes
-        stacks = list(map(self._uniform, RECOMPUTE_MODES)) if self.grid.stacks == [None] else self._stacks
         for option in np.flatnonzero(is_legal.any(0)).tolist():
             schedule, rows = _picked(schedules, option), np.flatnonzero(is_legal[:, option])
-            for stack in stacks:
-                splits, times_s = self._listed_times_s(units, stack, rows, schedule)
-                count += times_s.size
-                if times_s.min() < solution.step_time_s * (1 - 2 * TOLERANCE):
-                    split, row = np.unravel_index(times_s.argmin(), times_s.shape)
-                    layers = tuple(splits[split].tolist())
-                    plan = _plan_at(points, rows[row], schedule, layers, stack.modes or ())
-                    solution = replace(solution, plan=plan, step_time_s=float(times_s.min()))
+            pipelines = Pipelines(units, rows, schedule, self.parts, self.workload.engine)
+            stated = self.grid.splits(schedule.stages)
+            for found in enumerated(pipelines, self.limit_bytes, stated, self.grid.stacks):
+                count += found.count
+                if found.step_time_s < solution.step_time_s * (1 - 2 * TOLERANCE):
+                    plan = _plan_at(points, found.point, schedule, found.split, found.modes)
+                    solution = replace(solution, plan=plan, step_time_s=found.step_time_s)
         return replace(solution, plans_priced=count)
-
-    def _listed_times_s(
-        self, units: UnitCosts, stack: _Stack, points: np.ndarray, schedule: Schedule
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The splits, and step times [split, point], infinite where a plan does not fit."""
-        layers = layer_units(tuple(self.parts.of_layer.tolist()), stack.modes)
-        rows = rank_rows(schedule, layers, self.parts.layer_kinds, self.grid.splits(schedule.stages))
-        pipelines = Pipelines(units, points, schedule, self.parts, self.workload.engine, stack.may_defer)
-        own_s, wait_s = pipelines.times_s(rows.counts)
-        own_s[pipelines.tensor_bytes(rows.rank, rows.counts) > self.limit_bytes] = np.inf
-        return rows.splits, step_s(own_s.T[:, rows.row_of], wait_s.T[:, rows.row_of]).T
 
     def leanest(self, layout: int) -> Iterator[Plan]:
         """The layout's plans that are likely to need the least memory."""

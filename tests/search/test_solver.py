@@ -11,12 +11,17 @@ from autopar.config.choices import RECOMPUTE_MODES
 from autopar.cost import estimate
 from autopar.cost.estimate import allocator_slack, price
 from autopar.cost.ops import OpCosts
+from autopar.cost.parts import parts_of
+from autopar.cost.points import Points
+from autopar.cost.ranks import Pipelines
+from autopar.cost.units import unit_costs
 from autopar.errors import InputError
 from autopar.hardware.catalog import GIB
 from autopar.plan.plan import resolve, stated_choices
 from autopar.plan.workload import workload_of
 from autopar.search import recompute as knapsack
 from autopar.search import splits, stages
+from autopar.search.enumeration import enumerated
 from autopar.search.grid import LAYOUT_KEYS, Grid
 from autopar.search.solver import Solver
 from tests.helpers import job, tiny
@@ -140,3 +145,30 @@ def test_every_layout_s_inner_choices_equal_brute_force(engine):
                 plans.add(resolve(workload, outer | dict(zip(inner, values, strict=True))))
         table = priced_variants(workload, plans, [("none",) * 3, ("full",) * 3])
         check_at_every_memory(workload, table, layout)
+
+
+@pytest.mark.parametrize("model", [DENSE, TWO_KINDS])
+def test_the_enumeration_counts_distinct_plans_and_prices_them_as_estimate_does(model):
+    workload = workload_for(model, 2, 4, pp_size=2, pp_schedule="1f1b", zero_stage=0, ep_size=1)
+    plan, kinds = stated_plan(workload), parts_of(workload).of_layer.tolist()
+
+    def stack(split, depth, mode):
+        starts = np.repeat([0, split[0]], split)
+        places = (kinds[start:layer].count(kinds[layer]) for layer, start in enumerate(starts))
+        return tuple(mode if place < depth else "none" for place in places)
+
+    plans = {
+        replace(plan, pp_split=split, recompute=stack(split, depth, mode))
+        for split, depth, mode in product(all_splits(4, 2), range(5), RECOMPUTE_MODES)
+    }
+    prices = {each: price(workload, workload.hardware, each) for each in plans}
+    units = unit_costs(workload, workload.hardware, Points.of(vars(plan)))
+    pipelines = Pipelines(units, np.arange(1), plan.schedule, parts_of(workload), workload.engine)
+    for limit_gib in {found.peak_memory_gib * (1 + 1e-7) for found in prices.values()}:
+        limit_bytes = limit_gib * GIB / (1 + allocator_slack(workload))
+        found = list(enumerated(pipelines, limit_bytes, None, [None]))
+        best = min(found, key=lambda each: each.step_time_s)
+        assert sum(each.count for each in found) == len(plans)
+        fastest_s = min(each.step_time_s for each in prices.values() if each.peak_memory_gib <= limit_gib)
+        chosen = prices[replace(plan, pp_split=best.split, recompute=best.modes)]
+        assert [best.step_time_s, chosen.step_time_s] == pytest.approx([fastest_s] * 2, rel=1e-9)
