@@ -19,7 +19,7 @@ from autopar.measuring.timed_run import timed_steps
 from autopar.search.measurements import Measurement
 from autopar.training.launch import run_ranks
 
-STEPS = 3
+STEPS = 9
 TARGETS = {"median time error": 0.12, "worst memory error": 0.05, "worst regret": 0.05}
 _DENSE = {
     "vocab_size": 2048,

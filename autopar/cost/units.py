@@ -5,18 +5,19 @@ from functools import cached_property
 
 import numpy as np
 
+from autopar.cost.data_parallel import computes_with_copies, dp_times_s
 from autopar.cost.offload import offloaded
 from autopar.cost.ops import SHAPES_THE_WORK, OpCosts
 from autopar.cost.parts import parts_of
 from autopar.cost.points import Points
-from autopar.cost.states import FP32, States, states
-from autopar.cost.traffic import Traffic, contention_s, hidden_share, traffic
+from autopar.cost.states import FP32, states
+from autopar.cost.traffic import Traffic, contention_s, traffic
 from autopar.cost.transients import own_transients
 from autopar.cost.work import Work, redone_selectively
 from autopar.graph.records import STREAM
 from autopar.hardware.collectives import Array, Group
 from autopar.hardware.figures import GIB, Hardware
-from autopar.plan.residency import keeps_weights_gathered, uses_fsdp
+from autopar.plan.residency import keeps_weights_gathered
 from autopar.plan.sharding import work_ways
 from autopar.plan.workload import Workload
 
@@ -77,11 +78,11 @@ def unit_costs(
     )
 
     own, host_bytes = offloaded(workload, hardware, states(workload, hardware, points))
-    dp_micro_s, dp_step_s = _dp_exposed(
+    dp_micro_s, dp_step_s = dp_times_s(
         workload, hardware, points, own, forward_s[place], backward_s[place], micro_items_s["recompute"]
     )
     micro_batches = workload.global_batch_size // (points.dp_size * points.micro_batch_size)
-    stays, is_gathered = keeps_weights_gathered(points), _is_gathered(workload, points)
+    stays, is_gathered = keeps_weights_gathered(points), computes_with_copies(workload, points)
     micro_items_s["launch"] = (
         micro_items_s["launch"] + 2 * hardware.efficiency.hooks_s * is_gathered[..., None]
     )
@@ -182,40 +183,3 @@ def _by_mode(workload: Workload, none: Array, selective: Array, full: Array) -> 
     parts = parts_of(workload)
     is_layer = np.arange(parts.count) < parts.layer_kinds
     return np.stack(np.broadcast_arrays(none, *(np.where(is_layer, x, none) for x in (selective, full))), -1)
-
-
-def _is_gathered(workload: Workload, points: Points) -> np.ndarray:
-    """Whether ranks compute with a copy of the weights that they store."""
-    engine, size = workload.engine, workload.graph.element_bytes
-    is_managed = uses_fsdp(points, size, workload.offloads) | (not engine.skips_idle_fsdp)
-    return np.where(engine.shards_master_weights, is_managed, points.zero_stage == 3)
-
-
-def _dp_exposed(
-    workload: Workload,
-    hardware: Hardware,
-    points: Points,
-    own: States,
-    forward_s: Array,
-    backward_s: Array,
-    recompute_s: Array,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The dp traffic that no work hides: for each micro-batch, and once a step."""
-    engine, is_piped = workload.engine, points.pp_size > 1
-    regathers = ((points.zero_stage == 3) | (workload.offloads & (points.zero_stage == 0))) & ~is_piped
-    gathers_each = regathers | ((points.zero_stage == 2) & ~is_piped & engine.gathers_each_micro_batch)
-    scatters_each = ((points.zero_stage >= 2) | workload.offloads) & ~is_piped
-    hidden = hidden_share(hardware, engine.dp_overlap, hardware.efficiency.dp_exposure)
-
-    def exposed(traffic_s: Array, beside_s: Array) -> Array:
-        # What overlaps still takes processors and bandwidth from the work beside it.
-        return traffic_s - hidden * np.minimum(traffic_s, beside_s)
-
-    during_backward_s = regathers * own.gather_s + scatters_each * own.scatter_s
-    by_mode_s = exposed(during_backward_s, backward_s + recompute_s.transpose(2, 0, 1)).transpose(1, 2, 0)
-    micro_s = exposed(gathers_each * own.gather_s, forward_s)[..., None] + by_mode_s
-    # torch's pipelines reduce a stage's gradients after its last backward, with nothing beside them.
-    overlaps = ~(is_piped & engine.shards_master_weights)
-    idle_s = overlaps * np.maximum(backward_s - during_backward_s, 0)
-    step_s = exposed(~gathers_each * own.gather_s, overlaps * forward_s)
-    return micro_s, step_s + exposed(~scatters_each * own.scatter_s + own.replicate_s, idle_s)

@@ -19,6 +19,7 @@ class Group:
     intra_bytes_per_s: Array
     inter_bytes_per_s: Array  # to a neighbour
     spread_bytes_per_s: Array  # to all other nodes at once
+    gather_share: Array
     ring_latency_s: Array
     tree_latency_s: Array
     start_s: Array
@@ -43,6 +44,7 @@ class Group:
             intra_bytes_per_s=hardware.intra_node_bytes_per_s * efficiency.intra_node,
             inter_bytes_per_s=port * ring_share,
             spread_bytes_per_s=port * spread_share,
+            gather_share=efficiency.gather_share,
             ring_latency_s=(size - nodes) * intra_s + (nodes - 1) * inter_s,
             tree_latency_s=(per_node - 1) * intra_s + np.log2(nodes) * inter_s,
             start_s=np.where(size > 1, efficiency.collective_s, 0.0),
@@ -57,7 +59,8 @@ class Group:
 
     def all_gather_s(self, size_bytes: Array) -> Array:
         """Also the cost of a reduce-scatter."""
-        return (size_bytes > 0) * (self.start_s + self.ring_latency_s) + self._ring_transfer_s(size_bytes)
+        latency_s = self.start_s + self.ring_latency_s
+        return (size_bytes > 0) * latency_s + self._ring_transfer_s(size_bytes) / self.gather_share
 
     def all_reduce_s(self, size_bytes: Array) -> Array:
         latency_s = self.start_s + 2 * self.tree_latency_s

@@ -8,6 +8,7 @@ ampere: &gpu
   memory: 0.80
   intra_node: 0.82
   inter_node: 0.92
+  gather_share: 1.0
   matmul_ramp: 190
   softmax_width: 62
   kernel_s: 3.0e-6
@@ -50,6 +51,7 @@ cpu:
   memory: 0.80
   intra_node: 0.80
   inter_node: 0.80
+  gather_share: 0.4  # gloo scatters by reducing everything, and gathers through a copy
   matmul_ramp: 16
   softmax_width: 32
   kernel_s: 12.0e-6

@@ -16,6 +16,7 @@ class Efficiency:
     memory: float
     intra_node: float
     inter_node: float
+    gather_share: float  # an all-gather's or a reduce-scatter's rate on a link, over an all-reduce's
     matmul_ramp: float  # inner dimension at which filling and draining a tile takes half the time
     softmax_width: float  # head width whose products take as long as a score's softmax
     kernel_s: float  # the least that one kernel takes on the device

@@ -29,6 +29,7 @@ class Rates(Section):
 class Overheads(Section):
     """Fields of `Efficiency`."""
 
+    gather_share: Positive | None = None
     matmul_ramp: NonNegative | None = None
     softmax_width: NonNegative | None = None
     kernel_s: NonNegative | None = None

@@ -18,6 +18,7 @@ _NOISE = 0.1  # of a timing, relative
 # How far a figure is expected to lie from the catalog's, in logarithms. Timings settle a rate; a
 # figure that they cannot tell from another stays near where it was.
 _RATE_SPREAD, _OVERHEAD_SPREAD = 10.0, 1.0
+_REFIT_SPREAD = 0.3  # of a rate amid a step, from the one that its kernels had alone
 _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "round_trip")
 
 
@@ -28,6 +29,7 @@ class Figures:
         self.nominal, self.element_bytes = nominal, element_bytes
         self.values: dict[str, float] = {}
         self.errors: dict[str, float] = {}
+        self.main_product = "fp32_matmul_tflops" if element_bytes == 4 else "matmul_tflops"
 
     def fit(
         self,
@@ -39,10 +41,8 @@ class Figures:
         """`rows` are things that were timed, each with its seconds."""
         if not rows:
             return
-        priors = rates_of(self.nominal).model_dump() | vars(self.nominal.efficiency)
-        spreads = np.array(
-            [_OVERHEAD_SPREAD if name in Overheads.model_fields else _RATE_SPREAD for name in names]
-        )
+        priors = rates_of(self.nominal).model_dump() | vars(self.nominal.efficiency) | self.values
+        spreads = np.array([self._spread(name) for name in names])
 
         def values(shifts: np.ndarray) -> dict[str, float]:
             moved = zip(names, np.exp(shifts).tolist(), strict=True)
@@ -61,19 +61,25 @@ class Figures:
         self.errors[label] = round(float(np.median(np.abs(np.expm1(misses(best))))), 3)
         self.values = {name: float(f"{value:.4g}") for name, value in values(best).items()}
 
+    def _spread(self, name: str) -> float:
+        if name in Overheads.model_fields:
+            return _OVERHEAD_SPREAD
+        return _REFIT_SPREAD if name in self.values else _RATE_SPREAD
+
     def fit_timings(self, timings: Sequence[Timing]) -> None:
         def fit(label: str, names: Sequence[str], *kinds: str) -> None:
             rows = [(timing, timing.seconds) for timing in timings if timing.kind in kinds]
             self.fit(label, names, rows, self.predicted_s)
 
         nodes, per_node = self.nominal.nodes, self.nominal.devices_per_node
-        links = ["collective_s", "send_s"] + ["intra_node_gb_per_s", "intra_node_latency_s"] * (per_node > 1)
+        links = ["collective_s", "send_s", "gather_share"]
+        links += ["intra_node_gb_per_s", "intra_node_latency_s"] * (per_node > 1)
         links += ["inter_node_gb_per_s", "inter_node_latency_s"] * (nodes > 1) + ["fabric_decay"] * (
             nodes > 2
         )
         main, other = ("fp32_matmul", "matmul")[:: 1 if self.element_bytes == 4 else -1]
         fit("memory", ["memory_gb_per_s"], "memory")
-        fit(main, [f"{main}_tflops", "matmul_ramp"], main)
+        fit(main, [self.main_product, "matmul_ramp"], main)
         fit(other, [f"{other}_tflops"], other)
         fit("fp8_matmul", ["fp8_matmul_tflops"], "fp8_matmul")
         fit("attention", ["attention_share", "softmax_width"], "attention")

@@ -31,6 +31,8 @@ from autopar.training.state import TrainingState
 _TIMEOUT_S = 600.0
 _PROBE_TOKENS = 16
 _PROBE_MICRO_BATCHES = (1, 4)
+_WORKING_MODEL = {"num_hidden_layers": 3, "hidden_size": 384, "intermediate_size": 1024, "head_dim": 96}
+_WORKING_TOKENS = (64, 320)
 
 
 @dataclass(frozen=True)
@@ -97,18 +99,28 @@ def _time_rank(probe: Job, quick: bool) -> _Timed:
     timings = list(kernel_timings(timer, DTYPES[probe.training.precision], has_fp8))
     say("Timing collectives")
     timings += collective_timings(timer, per_node)
-    say("Timing the host")
+    say("Timing training steps")
     jobs = [
         with_values(probe, {"training.global_batch_size": count * world_size, "accelerator.zero_stage": 0})
         for count in _PROBE_MICRO_BATCHES
     ]
-    if is_cpu and world_size == per_node == 2:
-        # Amid a step a rank also waits for its peer to be scheduled, which a loop of collectives hides.
-        jobs += [
-            with_values(probe, {"training.global_batch_size": 4, f"accelerator.{axis}_size": 2})
-            for axis in ("dp", "tp", "cp", "pp")
-        ]
+    jobs += _working_probes(probe) if is_cpu and not quick else []
     return _Timed(probe, timings, [(job, _step_s(job, timer)) for job in jobs])
+
+
+def _working_probes(probe: Job) -> list[Job]:
+    """Amid a step, a CPU rank finds its caches cold and waits for its peers' threads to be scheduled."""
+    ranks = probe.cluster.devices
+    plans: list[dict[str, Any]] = [{"zero_stage": 0}, {"zero_stage": 2}, {"zero_stage": 3}]
+    if ranks % 2 == 0:
+        plans += [{"tp_size": 2, "sequence_parallel": split} for split in (False, True)]
+        plans += [{"cp_size": 2}, {"pp_size": 2}]
+    model = {"model.config_overrides": _WORKING_MODEL, "training.global_batch_size": 2 * ranks}
+    return [
+        with_values(probe, model | {"training.seq_len": tokens, "accelerator": plan})
+        for tokens in _WORKING_TOKENS
+        for plan in plans
+    ]
 
 
 def _ranks_per_node() -> int:
@@ -127,7 +139,7 @@ def _ranks_per_node() -> int:
 def _step_s(job: Job, timer: Timer) -> float:
     model = parallelize(job)
     rows = job.training.global_batch_size // model.dp_size
-    batch = {"input_ids": torch.arange(_PROBE_TOKENS).repeat(rows, 1)}
+    batch = {"input_ids": (torch.arange(job.training.seq_len) % _PROBE_TOKENS).repeat(rows, 1)}
     return timer.seconds(partial(TrainingState(job, model, is_pretrained=False).take_step, 0, batch))
 
 
@@ -136,10 +148,11 @@ def _fitted(timed: _Timed) -> Profile:
     figures = Figures(nominal, DTYPES[timed.probe.training.precision].itemsize)
     figures.fit_timings(timed.timings)
     # A GPU's host issues kernels ahead of it; a CPU's core does both jobs in turn.
-    in_steps = ["hooks_s", "collective_s"] * (len(timed.steps) > len(_PROBE_MICRO_BATCHES))
-    figures.fit(
-        "host", ["kernel_s", "step_s", *in_steps] if nominal.is_cpu else ["launch_s"], timed.steps, _priced_s
-    )
+    names = ["kernel_s", "step_s"] if nominal.is_cpu else ["launch_s"]
+    if len(timed.steps) > len(_PROBE_MICRO_BATCHES):
+        amid_steps = ("memory_gb_per_s", "gather_share", "collective_s", "intra_node_latency_s")
+        names += ["hooks_s", figures.main_product, *(name for name in amid_steps if name in figures.values)]
+    figures.fit("steps", names, timed.steps, _priced_s)
     return Profile(
         version=PROFILE_FORMAT_VERSION,
         device=nominal.device,
