@@ -29,7 +29,7 @@ class AutoparWarning(UserWarning):
 def suggest(name: str, known: Iterable[str], most_listed: int = 20) -> str:
     """The way out of a misspelt name: its near matches, else the names that exist."""
     names = sorted(set(known))
-    near = difflib.get_close_matches(name, names, n=3)
+    near = difflib.get_close_matches(name[:200], names, n=3)
     if near:
         return f"did you mean {' or '.join(near)}?"
     if not names:

@@ -5,7 +5,7 @@ import re
 import sys
 
 from autopar.config.files import write_atomically
-from autopar.models.build import load_config
+from autopar.models.configs import load_config
 from autopar.plan.workload import workload_of
 from autopar.training.comparison import compare_all
 from autopar.training.verify import TOLERANCE

@@ -1,8 +1,9 @@
 """The `autopar` command. Each command's file imports the heavy parts only when it runs."""
 
+import re
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -13,6 +14,7 @@ from autopar.cli.codegen import codegen
 from autopar.cli.estimate import estimate
 from autopar.cli.export import export
 from autopar.cli.import_ import import_
+from autopar.cli.init import init
 from autopar.cli.inspect import inspect
 from autopar.cli.measure import measure
 from autopar.cli.profile import profile
@@ -22,12 +24,13 @@ from autopar.cli.size import size
 from autopar.cli.studies import studies
 from autopar.cli.train import train
 from autopar.cli.verify import verify
-from autopar.errors import AutoparError, AutoparWarning
+from autopar.errors import AutoparError, AutoparWarning, InputError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for _command in (
+    init,
     inspect,
     estimate,
     search,
@@ -62,6 +65,12 @@ def _root(
     """Find, check and run the fastest way to split a model's training over a cluster."""
 
 
+def _fail(message: str, status: int) -> NoReturn:
+    shortened = re.sub(r"(\S{300})\S+", r"\1...", message)
+    print(f"error: {shortened}", file=sys.stderr)
+    sys.exit(status)
+
+
 def main() -> None:
     usual = warnings.formatwarning
 
@@ -73,8 +82,11 @@ def main() -> None:
     try:
         app(prog_name="autopar")
     except AutoparError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+        _fail(str(error), error.exit_status)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        _fail(f"cannot use {error.filename}: {error.strerror}", InputError.exit_status)
     except SystemExit as stop:
         if stop.code == 130:
             print("Interrupted. Finished work is kept; the same command goes on from it.", file=sys.stderr)

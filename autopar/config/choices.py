@@ -71,7 +71,10 @@ _StageChoice: Any = _choice(Annotated[Literal[0, 1, 2, 3], BeforeValidator(whole
 _MethodChoice: Any = _choice(Annotated[Literal["ulysses", "gather_kv"], AnyCase])
 _ScheduleChoice: Any = _choice(Annotated[_Schedule, AnyCase])
 _SplitChoice: Any = _choice(PipelineSplit)
-_RecomputeChoice: Any = _choice(Annotated[str | dict[str, str], BeforeValidator(_recompute)])
+_Mode = Literal["none", "selective", "full", "off", "no", False]
+_RecomputeChoice: Any = _choice(
+    Annotated[str | dict[str, str], BeforeValidator(_recompute, _Mode | dict[str, _Mode])]
+)
 
 
 class PlanChoices(Section):

@@ -9,23 +9,29 @@ from typing import Any
 
 import yaml
 
-from autopar.errors import InputError
+from autopar.errors import InputError, one_line
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 40
-MAX_VALUES = 200_000
+MAX_VALUES = 50_000
+MAX_CHARACTERS = 2 * MAX_FILE_BYTES
 
 _BaseLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-def read_text(path: Path, what: str) -> str:
+def read_bytes(path: Path, what: str, most_bytes: int = MAX_FILE_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
+            raw = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise InputError(f"the {what} {path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if len(raw) > most_bytes:
+        raise InputError(f"the {what} {path} is over the limit of {most_bytes >> 20} MiB")
+    return raw
+
+
+def read_text(path: Path, what: str) -> str:
+    raw = read_bytes(path, what)
     try:
         return raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
@@ -38,19 +44,27 @@ def encoding_of(start: bytes) -> str:
 
 def write_atomically(path: Path, text: str) -> None:
     """Readers see the old file or the new one, never a part."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        if path.exists() and not path.is_file():  # a pipe or a device must stay what it is
+            path.write_text(text, encoding="utf-8")
+        else:
+            _replace(Path(os.path.realpath(path)), text)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        reason = "a part of its path is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot write {path}: {reason}") from None
+
+
+def _replace(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with temporary.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 class _Loader(_BaseLoader):
@@ -72,50 +86,67 @@ class _Loader(_BaseLoader):
         digits = node.value.replace("_", "")
         return int(digits) if digits.lstrip("+-").isdigit() else self.construct_yaml_int(node)
 
+    def construct_real(self, node: yaml.ScalarNode) -> Any:
+        return node.value if ":" in node.value else self.construct_yaml_float(node)
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_real)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 # YAML 1.1 takes 3e-4 for text, which would reach a model's config as text.
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 
 
 def parse_yaml(text: str, where: str) -> Any:
-    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text)
+    # Text from a web page has no-break spaces, which YAML would take into a key.
+    spaced = re.sub(r"(?m)^[ \t\xa0]+|:\xa0", lambda gap: gap[0].replace("\xa0", " ").expandtabs(8), text)
     try:
-        _check_size(text, where)
-        return yaml.load(text, _Loader)
+        _check_size(spaced, where)
+        return yaml.load(spaced, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: {error.problem}") from None
+        raise InputError(_fault(error, text, where)) from None
     except InputError:
         raise
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
+    except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:  # the last, from explicit tags
+        raise InputError(f"{where} is not valid YAML: {one_line(error)}") from None
+
+
+def _fault(error: yaml.MarkedYAMLError, text: str, where: str) -> str:
+    if error.problem_mark is None:
+        return f"{where}: {error.problem}"
+    number = error.problem_mark.line
+    line = "".join(text.splitlines()[number : number + 1]).strip()
+    is_mixed = re.search(r"(?m)^ *\t", text) and re.search(r"(?m)^ ", text)
+    hint = "; indent with spaces alone, not with tabs too" if is_mixed else ""
+    return f"{where}, line {number + 1}: {error.problem}" + f", at {line[:60]!r}" * bool(line) + hint
 
 
 def _check_size(text: str, where: str) -> None:
-    """Count values as aliases would expand them, before anything is built."""
-    total = 0
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
+    """Count values and their characters as aliases would expand them, before anything is built."""
+    values = characters = 0
+    sizes: dict[str | None, tuple[int, int]] = {}
+    opened: list[tuple[str | None, int, int]] = []
     for event in yaml.parse(text, _BaseLoader):
+        added = (1, 0)
         if isinstance(event, yaml.AliasEvent):
-            is_cycle = any(anchor == event.anchor for anchor, _ in opened)
-            total += MAX_VALUES if is_cycle else sizes.get(event.anchor, 1)
+            is_cycle = any(anchor == event.anchor for anchor, *_ in opened)
+            added = (MAX_VALUES, 0) if is_cycle else sizes.get(event.anchor, added)
+        elif isinstance(event, yaml.ScalarEvent):
+            added = sizes[event.anchor] = (1, len(event.value))
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            total += 1
+            opened.append((event.anchor, values, characters))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            sizes[anchor] = total - start
-        else:
-            total += 1
+            anchor, *start = opened.pop()
+            sizes[anchor], added = (values - start[0], characters - start[1]), (0, 0)
+        values, characters = values + added[0], characters + added[1]
         if len(opened) > MAX_DEPTH:
             raise InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels")
-        if total > MAX_VALUES:
+        if values > MAX_VALUES:
             raise InputError(f"{where} expands to more than the limit of {MAX_VALUES:,} values")
+        if characters > MAX_CHARACTERS:
+            raise InputError(f"{where} expands to more than the limit of {MAX_CHARACTERS >> 20} MiB")
 
 
 def read_yaml(path: Path, what: str) -> Any:

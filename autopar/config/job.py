@@ -17,6 +17,7 @@ from autopar.config.values import (
     Gib,
     NonNegative,
     Positive,
+    Rate,
     Section,
     Text,
     Whole,
@@ -76,9 +77,9 @@ class ClusterSection(Section):
     nodes: Count = 1
     devices_per_node: Count = 8
     memory_gib: Gib | None = None
-    tflops: Positive | None = None
-    fp8_tflops: Positive | None = None
-    fp32_tflops: Positive | None = None
+    tflops: Rate | None = None
+    fp8_tflops: Rate | None = None
+    fp32_tflops: Rate | None = None
     memory_gb_per_s: GbPerS | None = None
     intra_node_gb_per_s: GbPerS | None = None
     inter_node_gb_per_s: GbPerS | None = None

@@ -66,11 +66,15 @@ def with_values(job: Job, values: Mapping[str, Any]) -> Job:
 
 
 def save_job(job: Job, path: Path) -> None:
-    """Write the job so that its paths still lead to the same files from `path`."""
+    write_atomically(path, job_text(job, path))
+
+
+def job_text(job: Job, path: Path) -> str:
+    """With paths that still lead to the same files from `path`."""
     folder = path.absolute().parent
     tree = {"version": JOB_FORMAT_VERSION} | job.to_dict()
     _map_paths(tree, lambda key, value: os.path.relpath(value, folder) if os.path.isabs(value) else value)
-    write_atomically(path, dump_yaml(tree))
+    return dump_yaml(tree)
 
 
 def _finish(tree: Any, folder: Path, file_name: str | None, where: str) -> Job:

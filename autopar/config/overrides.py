@@ -71,13 +71,14 @@ def _format(text: Any) -> Any:
     return _FORMAT_ALIASES.get(spelled, spelled)
 
 
-Target = Annotated[dict[str, JsonValue], BeforeValidator(_target)]
+Target = Annotated[dict[str, JsonValue], BeforeValidator(_target, str | dict)]
 _Placement = Annotated[str, BeforeValidator(_placement)]
 _ByAxis = Annotated[dict[Literal["dp", "tp", "cp", "ep"], _Placement], BeforeValidator(_on_tp)]
-_Boundary = Annotated[dict[str, _ByAxis], BeforeValidator(partial(_named, "hidden_states"))]
+_Boundary = Annotated[dict[str, _ByAxis], BeforeValidator(partial(_named, "hidden_states"), str | dict)]
+_ByParameter = Annotated[dict[str, _ByAxis], BeforeValidator(partial(_named, "*"), str | dict)]
 _Globs = Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_several)]
 _Format = Annotated[
-    Literal["fp8_e4m3", "fp8_e5m2", "fp4_e2m1", "int8", "int4", "bf16"], BeforeValidator(_format)
+    Literal["fp8_e4m3", "fp8_e5m2", "fp4_e2m1", "int8", "int4", "bf16"], BeforeValidator(_format, str)
 ]
 
 
@@ -86,12 +87,12 @@ class PlanOverride(Section):
     when: Annotated[Literal["cp", "ep", "sequence_parallel", "low_precision"], AnyCase] | None = None
     module_type: Text | None = None
     exact_type: Flag = False
-    params: Annotated[dict[str, _ByAxis], BeforeValidator(partial(_named, "*"))] | None = None
+    params: _ByParameter | None = None
     in_src: _Boundary | None = None
     in_dst: _Boundary | None = None
     out_src: _Boundary | None = None
     out_dst: _Boundary | None = None
-    tp_divide_attrs: Annotated[tuple[Text, ...], BeforeValidator(_several)] | None = None
+    tp_divide_attrs: Annotated[tuple[Text, ...], BeforeValidator(_several, str | list[str])] | None = None
     replace_module: Target | None = None
     local_compute_fn: Target | None = None
     inner_target: Text | None = None

@@ -23,9 +23,10 @@ def validate(schema: type[_Schema], tree: Any, where: str) -> _Schema:
     except ValidationError as error:
         # A misspelt key explains a missing one, so it comes first.
         findings = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+        findings = findings[:_MOST_REPORTED]
         causes = [finding for finding in findings if not _follows_from_another(finding, findings)]
-        lines = list(dict.fromkeys(_describe(schema, tree, finding) for finding in causes))
-        raise InputError(f"{where}: " + "\n  ".join(lines[:_MOST_REPORTED])) from None
+        lines = dict.fromkeys(_describe(schema, tree, finding) for finding in causes)
+        raise InputError(f"{where}: " + "\n  ".join(lines)) from None
 
 
 def _follows_from_another(finding: ErrorDetails, findings: list[ErrorDetails]) -> bool:

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 _NUMBER = r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
+_LONGEST_NUMBER = 64
+_LEAST_FIGURE = 1e-9  # of a device; below it, times overflow
 
 
 class Section(BaseModel):
@@ -15,7 +17,8 @@ class Section(BaseModel):
 
 
 def _scaled(value: Any, unit_of: Callable[[str], float | None], expected: str) -> float:
-    if isinstance(value, str) and (match := re.fullmatch(_NUMBER + r"\s*(\S*)", value.strip(), re.I)):
+    is_short_text = isinstance(value, str) and len(value) <= _LONGEST_NUMBER
+    if is_short_text and (match := re.fullmatch(_NUMBER + r"\s*(\S*)", value.strip(), re.I)):
         scale = unit_of(match[2]) if match[2] else 1
         if scale is not None:
             value = float(match[1].replace("_", "")) * scale
@@ -33,7 +36,7 @@ def whole_number(value: Any) -> int:
     return int(number)
 
 
-def _real(value: Any) -> float:
+def real_number(value: Any) -> float:
     return _scaled(value, lambda unit: None, "a number, such as 0.5 or 3e-4")
 
 
@@ -52,7 +55,7 @@ def _gb_per_s(value: Any) -> float:
     return _scaled(value, units.get, "a speed in GB/s, such as 50, 50GB/s (bytes) or 400Gb/s (bits)")
 
 
-def _flag(value: Any) -> bool:
+def flag(value: Any) -> bool:
     words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
     if isinstance(value, bool):
         return value
@@ -68,10 +71,11 @@ def _lower(value: Any) -> Any:
 AnyCase = BeforeValidator(_lower)
 Whole = Annotated[int, Field(ge=0, le=2**40), BeforeValidator(whole_number)]
 Count = Annotated[int, Field(ge=1, le=2**30), BeforeValidator(whole_number)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_real)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_real)]
-Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_real)]
-Gib = Annotated[float, Field(gt=0), BeforeValidator(_gib)]
-GbPerS = Annotated[float, Field(gt=0), BeforeValidator(_gb_per_s)]
-Flag = Annotated[bool, BeforeValidator(_flag)]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(real_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(real_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(real_number)]
+Rate = Annotated[float, Field(ge=_LEAST_FIGURE), BeforeValidator(real_number)]
+Gib = Annotated[float, Field(ge=_LEAST_FIGURE), BeforeValidator(_gib)]
+GbPerS = Annotated[float, Field(ge=_LEAST_FIGURE), BeforeValidator(_gb_per_s)]
+Flag = Annotated[bool, BeforeValidator(flag)]
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]

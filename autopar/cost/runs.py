@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from autopar.config.files import encoding_of, parse_yaml
+from autopar.config.files import encoding_of, parse_yaml, read_bytes
 from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.fitting import Run
@@ -21,9 +21,14 @@ from autopar.plan.plan import PLAN_KEYS, plan_of
 from autopar.plan.rules import job_key
 from autopar.plan.workload import workload_of
 
-MAX_BYTES = 1 << 28
+MAX_BYTES = 1 << 27
 MOST_RUNS = 200  # two dozen factors gain nothing from more, and a fit's time grows with their square
-_MEASUREMENTS = ("step_time_s", "tokens_per_s", "peak_memory_gib")
+_UNITS: dict[str, tuple[tuple[str, float], ...]] = {
+    "step_time_s": (("ms", 1e-3), ("s", 1)),
+    "tokens_per_s": (),
+    "peak_memory_gib": (("gib", 1), ("mib", 2**-10)),
+}
+_MEASUREMENTS = tuple(_UNITS)
 _SHORT_KEYS = {key: job_key(key) for key in PLAN_KEYS} | {
     key.partition(".")[2]: key
     for key in (
@@ -53,13 +58,7 @@ def read_runs(job: Job, path: Path) -> list[Run]:
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the runs {path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB; keep a part of it")
+    raw = read_bytes(path, "runs", MAX_BYTES)
     try:
         text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError:
@@ -206,8 +205,12 @@ def _plain_number(cell: str, has_decimal_commas: bool, is_whole: bool) -> str:
 
 
 def _figure(key: str, cell: str, has_decimal_commas: bool) -> float:
+    unit, scale = next((pair for pair in _UNITS[key] if cell.lower().endswith(pair[0])), ("", 1))
+    number = cell[: len(cell) - len(unit)].strip()
     try:
-        value = float(_plain_number(cell, has_decimal_commas, is_whole=key == "tokens_per_s"))
+        value = scale * float(
+            _plain_number(number, has_decimal_commas, is_whole=key == "tokens_per_s" or scale < 1)
+        )
     except ValueError:
         value = math.nan
     if not (value and _is_figure(value)):

@@ -20,7 +20,7 @@ from autopar.graph.declared import with_mtp_layers, with_op_counts
 from autopar.graph.records import ModelGraph
 from autopar.hardware.catalog import catalog_name
 from autopar.models.handlers import has_user_patterns
-from autopar.models.source import source_of
+from autopar.models.source import overrides_of, source_of
 from autopar.models.spec import import_job_module
 from autopar.modules.entries import (
     Entries,
@@ -39,11 +39,11 @@ def graph_of(job: Job, conditions: Mapping[str, bool] | None = None) -> ModelGra
     entries = entries_in_force(job, stated_conditions(job) if conditions is None else conditions)
     if job.model.name:
         return with_op_counts(_trace(job, entries), job.model.op_counts)
-    config = source_of(job.model).config
+    config, overrides = source_of(job.model).config, overrides_of(job.model)
     # No key can cover what a user's own code does, so such graphs are traced each time.
     is_traced = job.model.module or has_user_patterns() or runs_users_code(entries)
     graph = _trace(job, entries) if is_traced else _cached(job, config, entries)
-    return with_mtp_layers(with_op_counts(graph, job.model.op_counts), config, job.model.config_overrides)
+    return with_mtp_layers(with_op_counts(graph, job.model.op_counts), config, overrides)
 
 
 def cache_folder() -> Path:

@@ -1,6 +1,5 @@
 """A calibration: how one cluster and its software differ from the shipped constants."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -21,6 +20,7 @@ CALIBRATION_FORMAT_VERSION = 1
 ADDED = ("fixed_gib", "held_gathers", "fabric_decay", "straggling")
 RATES = ("matmul", "fp8_matmul", "attention", "tuned_attention", "memory", "intra_node", "inter_node")
 MOST_EFFICIENCY = 0.99
+_WIDEST_FACTOR = 1e30
 _WIDEST_MARGIN = 0.15  # a wider one rejects more published runs that fit than it catches ones that do not
 
 
@@ -56,8 +56,10 @@ class Calibration:
                 raise InputError(
                     f"the calibration {path} has an unknown factor {name}; {suggest(name, known)}"
                 )
-            if not math.isfinite(factor) or (factor <= 0 and name not in ADDED):
-                raise InputError(f"the calibration {path} has {name}: {factor}; it must be above 0")
+            if not (abs(factor) < _WIDEST_FACTOR and (name in ADDED or factor > 1 / _WIDEST_FACTOR)):
+                raise InputError(
+                    f"the calibration {path} has {name}: {factor}; it must be above 0 and of a likely size"
+                )
         return cls(**stored.model_dump(exclude={"version"}))
 
 

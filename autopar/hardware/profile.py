@@ -7,7 +7,7 @@ from pydantic import Field
 
 from autopar.config.files import dump_yaml, read_yaml, write_atomically
 from autopar.config.validation import validate
-from autopar.config.values import Count, NonNegative, Positive, Section, Text
+from autopar.config.values import Count, NonNegative, Rate, Section, Text
 from autopar.errors import InputError
 from autopar.hardware.figures import Hardware
 
@@ -17,19 +17,19 @@ PROFILE_FORMAT_VERSION = 1
 class Rates(Section):
     """What large kernels and transfers reach. One that is absent stays as the catalog has it."""
 
-    matmul_tflops: Positive | None = None
-    fp32_matmul_tflops: Positive | None = None
-    fp8_matmul_tflops: Positive | None = None
-    attention_share: Positive | None = None  # of the products' rate
-    memory_gb_per_s: Positive | None = None
-    intra_node_gb_per_s: Positive | None = None
-    inter_node_gb_per_s: Positive | None = None
+    matmul_tflops: Rate | None = None
+    fp32_matmul_tflops: Rate | None = None
+    fp8_matmul_tflops: Rate | None = None
+    attention_share: Rate | None = None  # of the products' rate
+    memory_gb_per_s: Rate | None = None
+    intra_node_gb_per_s: Rate | None = None
+    inter_node_gb_per_s: Rate | None = None
 
 
 class Overheads(Section):
     """Fields of `Efficiency`."""
 
-    gather_share: Positive | None = None
+    gather_share: Rate | None = None
     matmul_ramp: NonNegative | None = None
     softmax_width: NonNegative | None = None
     kernel_s: NonNegative | None = None

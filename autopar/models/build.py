@@ -1,6 +1,5 @@
 """Building a job's model, on whatever device is current."""
 
-import copy
 import logging
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,11 +8,11 @@ import torch
 from torch import nn
 
 from autopar.config.choices import MAX_LAYERS
-from autopar.config.job import Job, ModelSection
+from autopar.config.job import Job
 from autopar.errors import AutoparError, InputError, one_line, suggest
 from autopar.models import attention, experts
+from autopar.models.configs import load_config
 from autopar.models.localize import read_attr
-from autopar.models.source import source_of
 from autopar.models.spec import ModelSpec, spec_of
 
 # Transformers imports torchao where it is installed, which warns of CUDA kernels that nothing here needs.
@@ -51,76 +50,6 @@ def use_kernels(model: Any, attention_implementation: str) -> None:
                 module.config.output_router_logits = False  # autopar takes the balance loss itself
             if experts.is_experts(module):
                 module.config._experts_implementation = experts.IMPLEMENTATION
-
-
-def load_config(model: ModelSection) -> Any:
-    from transformers import CONFIG_MAPPING
-
-    source = source_of(model)
-    tree = copy.deepcopy(source.config)
-    model_type = model.config_overrides.get("model_type", tree["model_type"])
-    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-        raise InputError(_unknown_type(str(model_type), tree))
-    # Training starts from unquantised weights, and on Transformers' own code for the type.
-    for ignored in ("quantization_config", "auto_map"):
-        tree.pop(ignored, None)
-    config_class = CONFIG_MAPPING[model_type]
-    try:
-        config = config_class.from_dict(copy.deepcopy(tree))
-        if model.config_overrides:
-            _override(tree, config, copy.deepcopy(model.config_overrides), "model.config_overrides")
-            config = config_class.from_dict(tree)
-    except AutoparError:
-        raise
-    except Exception as error:
-        raise InputError(f"Transformers rejects the config of {source.name}: {one_line(error)}") from error
-    return config
-
-
-def _unknown_type(model_type: str, tree: dict[str, Any]) -> str:
-    from transformers import CONFIG_MAPPING
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    if "auto_map" not in tree:
-        way_out = suggest(model_type, CONFIG_MAPPING.keys())
-        return f"model_type {model_type!r} is unknown to Transformers; {way_out}"
-    architecture = str((tree.get("architectures") or [""])[0])
-    twins = [name for name, cls in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if cls == architecture]
-    twins.sort(key=lambda name: not architecture.lower().startswith(name.replace("_", "")))
-    as_twin = (
-        f"set model.config_overrides.model_type={twins[0]}, whose architecture it names, or " if twins else ""
-    )
-    return (
-        f"model_type {model_type!r} needs remote code, which autopar never runs: "
-        f"{as_twin}register a ModelSpec that builds it and set model.name"
-    )
-
-
-def _override(tree: dict[str, Any], config: Any, overrides: dict[str, Any], where: str) -> None:
-    for key, value in overrides.items():
-        name = config.attribute_map.get(key, key)
-        current = getattr(config, name, None)
-        if isinstance(value, dict) and hasattr(current, "attribute_map"):
-            _override(tree.setdefault(name, {}), current, value, f"{where}.{key}")
-        elif hasattr(config, name) or name in tree:
-            if name == config.attribute_map.get("num_hidden_layers", "num_hidden_layers"):
-                _resize_layer_lists(tree, current, value)
-            tree.pop(key, None)
-            tree[name] = value
-        elif hasattr(config, "text_config"):
-            _override(tree.setdefault("text_config", {}), config.text_config, {key: value}, where)
-        else:
-            raise InputError(
-                f"{where}.{key} is no field of a {config.model_type} config; {suggest(key, config.to_dict())}"
-            )
-
-
-def _resize_layer_lists(tree: dict[str, Any], old: Any, new: Any) -> None:
-    """Lists with an entry for each layer follow a new layer count."""
-    for key, value in tree.items():
-        is_by_layer = "layer" in key or key == "hybrid_override_pattern"
-        if is_by_layer and isinstance(value, list | str) and len(value) == old and isinstance(new, int):
-            tree[key] = (value * (min(new, MAX_LAYERS) // len(value) + 1))[:new]
 
 
 def _build_transformers(config: Any) -> nn.Module:

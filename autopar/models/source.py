@@ -2,19 +2,23 @@
 
 import json
 import re
+import reprlib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from autopar.config.files import read_packaged_yaml, read_text
+from autopar.config.choices import MAX_LAYERS
+from autopar.config.files import MAX_DEPTH, read_packaged_yaml, read_text
 from autopar.config.job import ModelSection
+from autopar.config.values import whole_number
 from autopar.errors import InputError, one_line, suggest
 
 _KEY = "model.pretrained_model_name_or_path"
 TYPE_PREFIX = "type:"  # "type:llama" is that family's default config, for config_overrides to shape
 # How Transformers writes what JSON has no number for.
 _NON_FINITE = [("__float__", text) for text in ("Infinity", "-Infinity", "NaN")]
+_LAYER_COUNT = re.compile(r"(n|num)_\w*layers?|(en|de)coder_layers|depth")
 
 
 @dataclass(frozen=True)
@@ -65,11 +69,37 @@ def _read_config(path: Path) -> dict[str, Any]:
         config = json.loads(read_text(path, "model config"), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply to be a model config") from None
+    except InputError:
+        raise
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{path} is nested too deeply, or has too long a number, for a model config"
+        ) from None
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise InputError(f"{path} has no model_type; {_KEY} must lead to a Transformers config.json")
-    return config
+    return with_layer_counts(config, f"{path}: ") | {"model_type": config["model_type"].strip()}
+
+
+def with_layer_counts(tree: dict[str, Any], prefix: str, depth: int = 0) -> dict[str, Any]:
+    """As whole numbers within the limit: Transformers makes a list that long before it checks anything."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"{prefix} is nested deeper than the limit of {MAX_DEPTH} levels")
+    checked = dict(tree)
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            checked[key] = with_layer_counts(value, f"{prefix}{key}.", depth + 1)
+        elif _LAYER_COUNT.fullmatch(key) and isinstance(value, str | int | float):
+            try:
+                checked[key] = count = whole_number(value)
+            except ValueError as error:
+                raise InputError(f"{prefix}{key} is {reprlib.repr(value)}: {error}") from None
+            if count > MAX_LAYERS:
+                raise InputError(f"{prefix}{key} is {count:,}, over the limit of {MAX_LAYERS:,} layers")
+    return checked
+
+
+def overrides_of(model: ModelSection) -> dict[str, Any]:
+    return with_layer_counts(model.config_overrides, "model.config_overrides.")
 
 
 def _download_config(hub_id: str) -> Path:

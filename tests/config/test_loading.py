@@ -2,7 +2,7 @@ import json
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autopar.config.choices import candidates
@@ -22,6 +22,10 @@ def value_at(loaded, key):
         ("training.seq_len", "8k", 8192),
         ("training.seq_len", "010", 10),
         ("training.seq_len", "1e3", 1000),
+        *(("training.seq_len", text, 4096) for text in ("'4096'", "4_096", "4k", "4096.0")),
+        ("optimizer.name", "AdamW", "adamw"),
+        ("accelerator.pp_schedule", "1F1B", "1f1b"),
+        ("training.compile", "no", False),
         ("training.precision", "BF16", "bf16"),
         ("training.compile", "'yes'", True),
         ("optimizer.lr", "3e-4", 3e-4),
@@ -58,6 +62,8 @@ def test_spellings(key, text, expected):
         ("cluster=8", ["cluster is 8", "mapping"]),
         ("cluster.nodes=1e6", ["over the limit"]),
         ("training=", ["training is missing", "seq_len and global_batch_size"]),
+        ("cluster.tflops=1e-320", ["cluster.tflops", "greater than"]),
+        ("training.timeout_s=1:30.5", ["training.timeout_s is '1:30.5'"]),
         ("version=2", ["upgrade"]),
         ("training.seq_len", ["expected key=value"]),
     ],
@@ -78,8 +84,14 @@ def test_a_bad_value_names_its_key_and_the_way_out(override, words):
         (b"a: \xff", "save it as UTF-8"),
         (b"a: !!python/name:os.getcwd", "line 1"),
         (b"a: &a [*a]", "limit"),
+        (b"a:\n\tb: 1\n  c: 2", "indent with spaces alone"),
+        (b"a: !!bool maybe", "not valid YAML"),
+        (b"a: [" + b"1," * 60_000 + b"]", "limit of 50,000 values"),
+        (b"a: &a " + b"x" * 100_000 + b"\nb: [" + b"*a," * 30 + b"]", "limit of 2 MiB"),
+        (b"#" * 2**21, "limit of 1 MiB"),
         (b"a: " + b"[" * 99 + b"]" * 99, "nested deeper"),
     ],
+    ids=lambda value: str(value[:20]),
 )
 def test_a_bad_file_is_named(tmp_path, content, words):
     (tmp_path / "job.yaml").write_bytes(content)
@@ -97,6 +109,13 @@ def test_a_missing_file_is_a_value_error(tmp_path):
 def test_files_load_as_mappings_do(tmp_path, encoding, dump):
     (tmp_path / "job").write_text(dump(job_tree()), encoding=encoding)
     assert load_job(tmp_path / "job").to_dict() == job().to_dict()
+
+
+@pytest.mark.parametrize(("old", "new"), [("\n", "\r\n"), ("  ", "\t"), (" ", "\xa0"), (": ", ":\t")])
+def test_other_white_space_means_the_same(tmp_path, old, new):
+    path = tmp_path / "thé job.yaml"
+    path.write_bytes(yaml.safe_dump(job_tree()).replace(old, new).encode())
+    assert load_job(path).to_dict() == job().to_dict()
 
 
 def test_paths_follow_the_file_through_saving(tmp_path):
@@ -142,3 +161,33 @@ def test_any_value_loads_for_good_or_is_refused(section, data):
         assert section in str(error)
     else:
         assert load_job(loaded).to_dict().keys() == loaded.to_dict().keys()
+
+
+WHOLE_JOB = yaml.safe_dump(
+    job_tree(
+        accelerator={"tp_size": [1, 2], "pp_split": {"layers": [1, 3]}, "recompute": {"0-1": "full"}},
+        plan_overrides=[{"match": "*.mlp", "params": {"*": "shard(0)"}, "replace_module": "a.b"}],
+        training={"lora": {"r": 4}, "output_dir": "~/out"},
+    )
+)
+PIECES = st.text(max_size=3) | st.sampled_from(
+    [*"[]{}:,-?*&!|>%@`'\"#\t\n\0", "&a ", "*a", "<<: ", "!!int ", "!!float ", "!!set ", "!!binary ", "!!omap ",
+     "---\n", "null", ".inf", "0x", "0b2", "1e999", "9" * 5000, "~x", '"\\0"', '"\\ud800"', "2001-13-01", "= "]
+)  # fmt: skip
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, len(WHOLE_JOB.split(" ")) - 1), st.booleans(), PIECES), max_size=3))
+def test_any_damaged_file_gives_a_job_or_an_error(tmp_path_factory, edits):
+    words = WHOLE_JOB.split(" ")
+    for place, replaces, piece in edits:
+        words[place] = piece + (words[place][-1:] if replaces else words[place])
+    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
+    path.write_text(" ".join(words))
+    try:
+        loaded = load_job(path)
+    except InputError as error:
+        assert edits and "damaged.yaml" in str(error)
+    else:
+        save_job(loaded, path)
+        assert load_job(path) == loaded

@@ -1,0 +1,58 @@
+"""A first job, with a comment on each key that a newcomer will want to change."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from autopar.config.job import Job
+from autopar.config.loading import load_job
+
+SCHEMA_PATH = Path(__file__).parents[1] / "job.schema.json"
+_JOB = {
+    "model": {"pretrained_model_name_or_path": "llama-3.1-8b"},
+    "cluster": {"device": "h100-sxm-80gb", "nodes": 1, "devices_per_node": 8},
+    "engine": "torch",
+    "training": {"seq_len": 8192, "global_batch_size": 64, "precision": "bf16", "steps": 1000},
+    "optimizer": {"name": "adamw", "lr": 3e-4},
+}
+_COMMENTS = {
+    "model.pretrained_model_name_or_path": "A preset, a hub id, a folder or a config.json.",
+    "cluster.device": "Such as a100, h100, h200, b200 or mi300x; cpu is processes on this machine.",
+    "engine": "What will run the plan: torch (autopar itself), torchtitan or megatron.",
+    "training.seq_len": "Tokens in a sequence.",
+    "training.global_batch_size": "Sequences in a step. The search never changes it.",
+    "training.precision": "fp32, bf16, fp16 or fp8.",
+    "optimizer.name": "adamw, muon or sgd.",
+}
+_OPTIONAL = {
+    "data": """\
+# Rows of text, messages or input_ids. Without data, training uses synthetic tokens.
+# data:
+#   path: train.jsonl
+""",
+    "accelerator": """\
+# The search fills in the plan. A value here is fixed, and a list gives the candidates.
+# accelerator:
+#   tp_size: [1, 2, 4, 8]
+#   pp_size: 1
+#   recompute: auto
+""",
+}
+
+
+def starter_job(overrides: Iterable[str]) -> Job:
+    return load_job(_JOB, overrides)
+
+
+def commented(job: Job, text: str) -> str:
+    """`text` is the job as it would be saved."""
+    lines, section = [f"# yaml-language-server: $schema={SCHEMA_PATH.as_uri()}\n"], ""
+    for line in text.splitlines(keepends=True):
+        if match := re.match(r"(  )?(\w+):", line):
+            indent, name = match[1] or "", match[2]
+            section = section if indent else name
+            comment = _COMMENTS.get(f"{section}.{name}" if indent else name)
+            lines += ["\n"] * (not indent) + [f"{indent}# {comment}\n"] * bool(comment)
+        lines.append(line)
+    absent = [example for name, example in _OPTIONAL.items() if name not in job.model_fields_set]
+    return "\n".join(["".join(lines), *absent])

@@ -1,0 +1,37 @@
+import pytest
+
+from autopar.errors import InputError
+from autopar.graph.cache import graph_of
+from autopar.models.configs import load_config
+from tests.helpers import job, tiny
+
+CLEAN = {"vocab_size": 4096, "num_hidden_layers": 2, "rms_norm_eps": 3e-4, "tie_word_embeddings": False}
+TYPED = {"vocab_size": "4k", "num_hidden_layers": 2.0, "rms_norm_eps": "3e-4", "tie_word_embeddings": "off"}
+
+
+def fields_of(config, **overrides):
+    return load_config(job(config, model={"config_overrides": overrides}).model).to_dict()
+
+
+def test_values_as_people_type_them_give_the_clean_config():
+    clean = fields_of(tiny("llama", **CLEAN))
+    assert fields_of(tiny("llama", **TYPED) | {"model_type": "Llama "}) == clean
+    assert fields_of(tiny("llama"), **TYPED) == clean
+    nested = [fields_of({"model_type": "gemma3", "text_config": values}) for values in (CLEAN, TYPED)]
+    assert nested[0] == nested[1]
+
+
+def test_a_count_in_quotes_still_gives_its_prediction_layer():
+    assert graph_of(job(tiny("deepseek_v3", num_nextn_predict_layers="1"))).mtp_layers == 1
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        tiny("qwen3", num_hidden_layers=10**9),
+        {"model_type": "gemma3", "text_config": {"num_hidden_layers": "5k"}},
+    ],
+)
+def test_too_many_layers_are_refused_before_any_is_listed(config):
+    with pytest.raises(InputError, match=r"num_hidden_layers is .* over the limit of 4,096"):
+        graph_of(job(config))
