@@ -17,14 +17,19 @@ from typing import Any
 import autopar
 from autopar.interop.exporting import export_job
 from autopar.interop.from_torchtitan import flavors
+from autopar.interop.shapes import config_of
 from autopar.plan.plan import Plan, plan_of
 from autopar.plan.workload import Workload, workload_of
 
 PACKAGES = (
-    "torchtitan==0.3.0 megatron-core==0.16.1 spmd_types==0.2.3 torchdata torch_checkpointing "
-    "tyro docstring_parser typeguard einops triton"
+    "torchtitan==0.3.0 megatron-core==0.16.1 spmd_types==0.2.3 torchdata==0.11.0 "
+    "torch_checkpointing==0.1.1 tyro==1.0.17 docstring_parser==0.18.0 typeguard==4.7.0 "
+    "einops==0.8.2 triton==3.9.0"
 )
 CHUNKED = [{"match": "*", "replace_module": {"_target_": "autopar.modules.ChunkedLoss"}}]
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}
+SCALED = {"rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
+LONG = {"training": {"seq_len": 65536, "global_batch_size": 256}}  # past the flavor's rotary table
 UNEVEN = {"pp_size": 4, "pp_split": {"layers": [0, 9, 12, 9]}}
 # The model, its overrides, the plan, and other sections.
 CASES: dict[str, list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]]] = {
@@ -36,6 +41,8 @@ CASES: dict[str, list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]
         ("qwen3-30b-a3b", {}, {"ep_size": 8, "pp_size": 2, "pp_virtual_stages": 3}, {}),
         ("deepseek-v3", {}, {"ep_size": 8, "pp_size": 4, "pp_schedule": "dualpipev"}, {}),
         ("gpt-oss-20b", {}, {"ep_size": 8}, {}),
+        ("llama-3.2-1b", {}, {}, {}),
+        ("deepseek-v3", SCALED | {"num_hidden_layers": 4}, {"ep_size": 8}, LONG),
     ],
     "megatron": [
         ("llama-3.1-70b", {}, {"tp_size": 4, "cp_size": 2, "pp_size": 2, "recompute": "selective"}, {}),
@@ -45,6 +52,8 @@ CASES: dict[str, list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]
         ("qwen3-30b-a3b", {}, {"ep_size": 8, "pp_size": 2, "pp_virtual_stages": 5}, {}),
         ("deepseek-v3", {}, {"ep_size": 8, "pp_size": 4}, {}),
         ("gpt3-175b", {}, {"tp_size": 8, "pp_size": 4, "pp_virtual_stages": 3}, {}),
+        ("llama-3.2-1b", {}, {}, {}),
+        ("deepseek-v3", SCALED | {"num_hidden_layers": 4}, {"ep_size": 8}, {}),
     ],
 }
 # Flags that Megatron-LM's training package, which is not on PyPI, turns into other fields.
@@ -58,6 +67,56 @@ FIELDS = {
 def expect(found: Any, wanted: Any, what: str) -> None:
     if found != wanted:
         raise SystemExit(f"{what}: found {found}, but priced {wanted}")
+
+
+def expect_rotary(frequencies: Any, config: Any, what: str) -> None:
+    """The angle that each pair of channels turns by from one position to the next."""
+    import torch
+    from transformers import AutoModel
+
+    with torch.device("meta"):
+        rotary_class = type(AutoModel.from_config(config).rotary_emb)
+    expect(
+        torch.allclose(frequencies, rotary_class(config).inv_freq, rtol=1e-4, atol=0), True, f"{what}: rotary"
+    )
+
+
+def expect_titan_settings(theirs: Any, config: Any, what: str) -> None:
+    import torch
+    from torchtitan.models.common import RMSNorm
+
+    expect(
+        {norm.eps for _, norm, *_ in theirs.traverse(RMSNorm.Config)}, {config.rms_norm_eps}, f"{what}: eps"
+    )
+    attention = theirs.layers[-1].attention
+    turn = dataclasses.replace(attention.rope, max_seq_len=2).build().cache[1]
+    if not turn.is_complex():  # cosines, then sines, each twice
+        cosines, _, sines, _ = turn.chunk(4)
+        turn = torch.complex(cosines, sines)
+    expect_rotary(turn.angle(), config, what)
+    if mscale := config.rope_parameters.get("mscale"):
+        expect(attention.mscale, mscale, f"{what}: mscale")
+
+
+def expect_megatron_rotary(arguments: dict[str, Any], theirs: Any, config: Any) -> None:
+    from megatron.core.models.common.embeddings import RotaryEmbedding
+
+    if arguments.get("rope_type") == "yarn":  # whose table Megatron builds only on a GPU
+        rope = config.rope_parameters
+        names = ("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+        found = {name: getattr(theirs, name) for name in names} | {"factor": theirs.rotary_scaling_factor}
+        found |= {"rope_type": theirs.rope_type, "rope_theta": theirs.rotary_base}
+        expect(found, {"beta_fast": 32, "beta_slow": 1} | rope, "yarn")
+    elif "rotary_base" in arguments:
+        rotary = RotaryEmbedding(
+            arguments.get("qk_pos_emb_head_dim", theirs.kv_channels),
+            rotary_percent=1.0,
+            rotary_base=arguments["rotary_base"],
+            rope_scaling="use_rope_scaling" in arguments,
+            rope_scaling_factor=arguments.get("rope_scaling_factor", 8.0),
+            use_cpu_initialization=True,
+        )
+        expect_rotary(rotary.inv_freq, config, "megatron")
 
 
 def load_titan(text: str, folder: Path) -> Any:
@@ -86,6 +145,7 @@ def check_torchtitan(text: str, workload: Workload, plan: Plan, folder: Path) ->
     )
     get_schedule_class(config.parallelism.pipeline_parallel_schedule)
     config.model_spec.model.update_from_config(config=config)
+    expect_titan_settings(config.model_spec.model, config_of(workload.job.model), "torchtitan")
     model = titan_model(config)
     expect(sum(weight.numel() for weight in model.parameters()), workload.graph.parameter_count, "parameters")
     if parts := config.parallelism.module_fqns_per_model_part:
@@ -94,7 +154,7 @@ def check_torchtitan(text: str, workload: Workload, plan: Plan, folder: Path) ->
             name for name, child in model.named_children() if name != "layers" and list(child.parameters())
         ]
         expect(sorted(name for part in parts for name in part), sorted(layers + others), "modules")
-    return "config, degrees, parameter count, stages"
+    return "config, degrees, parameter count, stages, norms, rotary"
 
 
 def check_flavors() -> None:
@@ -112,14 +172,13 @@ def check_flavors() -> None:
                 file.write(f'[model]\nname = "{family}"\nflavor = "{flavor}"\n')
                 file.flush()
                 job = read_job(Path(file.name)).job
+            registered = import_module(f"torchtitan.models.{family}").model_registry(flavor).model
+            expect_titan_settings(registered, config_of(job.model), f"{family} {flavor}")
             with torch.device("meta"):
-                models = (
-                    import_module(f"torchtitan.models.{family}").model_registry(flavor).model.build(),
-                    build_model(job),
-                )
+                models = (registered.build(), build_model(job))
             theirs, ours = (sum(weight.numel() for weight in model.parameters()) for model in models)
             expect(theirs, ours, f"parameters of {family} {flavor}")
-    print(f"torchtitan: {sum(map(len, flavors().values()))} flavors have the registered parameter counts")
+    print(f"torchtitan: {sum(map(len, flavors().values()))} flavors have the registered sizes and settings")
 
 
 def megatron_arguments(text: str) -> dict[str, Any]:
@@ -175,13 +234,17 @@ def check_megatron(text: str, workload: Workload, plan: Plan, folder: Path) -> s
         built = (get_num_layers_to_build(config, pp_rank=0),)
     expect(built, plan.pp_split, "layers in each stage")
     expect(config.expert_tensor_parallel_size, 1 if plan.ep_size > 1 else plan.tp_size, "etp")
-    return f"configs, stages; not checked: {' '.join(sorted(arguments.keys() - taken))}"
+    expect_megatron_rotary(arguments, config, config_of(workload.job.model))
+    return f"configs, stages, rotary; not checked: {' '.join(sorted(arguments.keys() - taken))}"
 
 
 def main(folder: Path) -> None:
-    if not (folder / "torchtitan").is_dir():
-        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target"]
-        subprocess.run([*install, str(folder), *PACKAGES.split()], check=True)
+    installed = folder / "installed.txt"  # written last, so that an interrupted install is done again
+    if not installed.is_file() or installed.read_text() != PACKAGES:
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--upgrade"]
+        if subprocess.run([*install, "--target", str(folder), *PACKAGES.split()]).returncode:
+            raise SystemExit(f"pip could not install into {folder}: {PACKAGES}")
+        installed.write_text(PACKAGES)
     sys.path.append(str(folder))
     warnings.simplefilter("ignore")
     for target, check in (("torchtitan", check_torchtitan), ("megatron", check_megatron)):

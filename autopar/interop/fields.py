@@ -1,21 +1,23 @@
 """A foreign file's settings by dotted key. It remembers what was read, so that the rest can be listed."""
 
-import math
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from autopar.config.values import whole_number
+from autopar.config.choices import MAX_LAYERS
+from autopar.config.files import parse_yaml
+from autopar.config.values import flag, real_number, whole_number
 from autopar.errors import InputError
 
 _MAX_COUNT = 1 << 40
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_MAX_VALUES, _MAX_CHARACTERS, _MAX_BITS = 50_000, 1 << 21, 1024
 
 
 class Fields:
     """Where a getter takes several keys, they are spellings of one setting, and the first stated wins."""
 
     def __init__(self, tree: dict[Any, Any]) -> None:
+        _check_size(tree)
         self._tree = tree
         self._read: set[str] = set()
 
@@ -48,29 +50,34 @@ class Fields:
         return value
 
     def number(self, *keys: str, default: Any = None) -> Any:
-        key, value = self.find(*keys)
-        if value is None:
-            return default
-        try:
-            if not isinstance(value, bool) and math.isfinite(number := float(value)) and abs(number) < 1e30:
-                return number
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise refusal(key, value, "a number")
+        return self._converted(lambda value: float(real_number(value)), "a number", keys, default)
 
     def flag(self, *keys: str, default: Any = False) -> Any:
+        return self._converted(flag, "true or false", keys, default)
+
+    def _converted(
+        self, convert: Callable[[Any], Any], expected: str, keys: tuple[str, ...], default: Any
+    ) -> Any:
         key, value = self.find(*keys)
-        if value is None:
-            return default
-        if (word := str(value).strip().lower()) not in _FLAGS:
-            raise refusal(key, value, "true or false")
-        return _FLAGS[word]
+        try:
+            return default if value is None else convert(value)
+        except ValueError:
+            raise refusal(key, value, expected) from None
 
     def text(self, *keys: str, default: str = "") -> str:
         key, value = self.find(*keys)
         if isinstance(value, dict | list):
             raise refusal(key, value, "text")
         return default if value is None else str(value).strip()
+
+    def word(self, *keys: str, default: str = "") -> str:
+        """A keyword, whatever its letter case."""
+        return self.text(*keys, default=default).lower()
+
+    def first(self, *keys: str) -> str:
+        """Text, or the first entry of a list of them."""
+        value = self.get(*keys)
+        return str(value[0] if isinstance(value, list) and value else value or "")
 
     def choice(self, meanings: dict[str, Any], *keys: str, default: str) -> Any:
         key, value = self.find(*keys)
@@ -81,17 +88,43 @@ class Fields:
 
     def unread(self) -> list[str]:
         """A section of which nothing was read is named once."""
-        return list(self._unread(self._tree, ""))
+        opened = {key[:at] for key in self._read for at, letter in enumerate(key) if letter == "."}
+        return list(self._unread(self._tree, "", opened))
 
-    def _unread(self, node: dict[Any, Any], prefix: str) -> Iterator[str]:
+    def _unread(self, node: dict[Any, Any], prefix: str, opened: set[str]) -> Iterator[str]:
         for name, value in node.items():
             key = f"{prefix}{name}"
             if key in self._read or value is None:
                 continue
-            if isinstance(value, dict) and any(read.startswith(f"{key}.") for read in self._read):
-                yield from self._unread(value, f"{key}.")
+            if isinstance(value, dict) and key in opened:
+                yield from self._unread(value, f"{key}.", opened)
             else:
                 yield key
+
+
+def yaml_fields(text: str) -> Fields:
+    tree = parse_yaml(text, "YAML")
+    if not isinstance(tree, dict):
+        raise InputError("the file is not a mapping of sections")
+    return Fields(tree)
+
+
+def _check_size(tree: Any) -> None:
+    """Aliases and variables let a short file state a vast or endless tree."""
+    waiting, values, characters = [tree], 0, 0
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict | list | tuple | set):
+            values += len(node)
+            waiting += [*node, *node.values()] if isinstance(node, dict) else node
+        elif isinstance(node, str | bytes):
+            characters += len(node)
+        elif isinstance(node, int) and node.bit_length() > _MAX_BITS:
+            raise InputError(f"it holds a number over the limit of {_MAX_BITS} bits")
+        if values > _MAX_VALUES or characters > _MAX_CHARACTERS:
+            raise InputError(
+                f"it expands to over the limit of {_MAX_VALUES:,} values or {_MAX_CHARACTERS >> 20} MiB"
+            )
 
 
 def count_of(key: str, value: Any, least: int = 1) -> int:
@@ -105,6 +138,12 @@ def count_of(key: str, value: Any, least: int = 1) -> int:
 
 def refusal(key: str, value: Any, expected: str) -> InputError:
     return InputError(f"{key} is {reprlib.repr(value)}; expected {expected}")
+
+
+def layer_count(key: str, value: Any, least: int = 1) -> int:
+    if (count := count_of(key, value, least)) > MAX_LAYERS:
+        raise refusal(key, value, f"at most {MAX_LAYERS:,} layers")
+    return count
 
 
 def under(sections: str, names: str) -> list[str]:

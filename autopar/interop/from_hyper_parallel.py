@@ -9,13 +9,13 @@ from autopar.config.overrides import TARGET_KEY, PlanOverride
 from autopar.config.validation import validate
 from autopar.errors import InputError
 from autopar.interop.draft import PRECISIONS, Draft, split_by_offset
-from autopar.interop.fields import Fields, refusal, stated, under
-from autopar.interop.from_mindformers import yaml_fields
+from autopar.interop.fields import Fields, refusal, stated, under, yaml_fields
 from autopar.interop.shapes import read_shape
 from autopar.interop.target import GATHERED_COMMENT
 
 NAME = "HyperParallel"
 _OVERRIDES = "model.config_overrides"
+_MAX_OVERRIDES = 1000
 _TRAINING, _ACCELERATOR = "training train", "accelerator train.accelerator"
 _OPTIMIZER = "optimizer train.optimizer"
 _MODES = {"off": "none", "false": "none", "none": "none", "selective": "selective", "full": "full"}
@@ -24,7 +24,7 @@ _SCHEDULES = {"1f1b": "1f1b", "gpipe": "gpipe", "interleaved_1f1b": "interleaved
 
 def recognises(text: str) -> bool:
     def has(keys: str) -> bool:
-        return bool(re.search(rf"""(?m)(^ ?|^\s*[{{"]|[,{{]\s*")"?({keys})["']?[ \t]*:""", text))
+        return bool(re.search(rf"""(?m)(^ ?|^[ \t]*[{{"]|[,{{]\s*")"?({keys})["']?[ \t]*:""", text))
 
     return has("model") and has("accelerator|fsdp_config|train|training")
 
@@ -62,10 +62,9 @@ def _model(fields: Fields, draft: Draft) -> None:
     draft.source = fields.text(
         *under("model", "pretrained_model_name_or_path model_name_or_path config_path weights_path")
     )
-    declared = fields.get(f"{_OVERRIDES}.architectures", "model.architectures")
     draft.names = [
         fields.text(f"{_OVERRIDES}.model_type", "model.model_type"),
-        str(declared[0] if isinstance(declared, list) and declared else declared or ""),
+        fields.first(f"{_OVERRIDES}.architectures", "model.architectures"),
         fields.text("model.name"),
     ]
     draft.shape = read_shape(fields, _OVERRIDES, "model")
@@ -76,7 +75,7 @@ def _model(fields: Fields, draft: Draft) -> None:
         others = [f"{_OVERRIDES}.{key}" for key in whole if key != "offset"]
     draft.shape |= {key.removeprefix(f"{_OVERRIDES}."): fields.get(key) for key in others}
     draft.names.append(fields.text(f"model.{TARGET_KEY}").rpartition(".")[2])
-    if fields.text("model.attn_implementation") == "eager":
+    if fields.word("model.attn_implementation") == "eager":
         draft.attention = "eager"
 
 
@@ -160,16 +159,17 @@ def _recompute(fields: Fields, draft: Draft) -> None:
     exceptions = fields.get(key := "activation_checkpoint.layers")
 
     def by_layer(layers: int) -> tuple[str, ...]:
-        modes = [mode] * layers
+        own: dict[int, str] = {}
         try:
             for text, word in exceptions.items():
                 for layer in layer_range(str(text)):
-                    modes[layer] = _MODES[str(word).lower()]
+                    if layer >= layers or layer in own:
+                        raise ValueError
+                    own[layer] = _MODES[str(word).lower()]
         except (AttributeError, ValueError, LookupError):
-            raise refusal(
-                key, exceptions, f"layers below {layers} and their modes, such as {{3-7: off}}"
-            ) from None
-        return tuple(modes)
+            expected = f"layers below {layers}, each once, and their modes, such as {{3-7: off}}"
+            raise refusal(key, exceptions, expected) from None
+        return tuple(own.get(layer, mode) for layer in range(layers))
 
     if exceptions:
         draft.plan["recompute"] = by_layer
@@ -180,9 +180,11 @@ def _overrides(fields: Fields, draft: Draft) -> None:
     entries = fields.get("plan_overrides") or []
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise refusal("plan_overrides", entries, "a list of mappings")
+    if len(entries) > _MAX_OVERRIDES:
+        raise InputError(f"it has {len(entries):,} plan_overrides, over the limit of {_MAX_OVERRIDES:,}")
     wrappers = " ".join(str(entry.get("inner_wrapper")) for entry in entries)
     if draft.plan["cp_size"] > 1:
-        draft.plan["cp_method"] = "ulysses" if "ulysses" in wrappers else "gather_kv"
+        draft.plan["cp_method"] = "ulysses" if "ulysses" in wrappers.lower() else "gather_kv"
     for index, entry in enumerate(entries):
         try:
             if code := entry.keys() & {"replace_module", "local_compute_fn", "inner_wrapper"}:
@@ -201,7 +203,7 @@ def _optimizer(fields: Fields, draft: Draft) -> None:
 
     schedule: dict[str, Any] = stated(
         warmup_steps=fields.count("lr_scheduler.lr_config.lr_warmup_steps", least=0),
-        min_lr=fields.number("lr_scheduler.lr_config.min_lr"),
+        min_lr=fields.number("lr_scheduler.lr_config.min_lr", *under(_OPTIMIZER, "lr_min")),
     )
     draft.set_optimizer(
         name,

@@ -1,24 +1,43 @@
 """Megatron-LM's arguments, as a launch script holds them."""
 
 import re
+import reprlib
 from typing import Any
 
 from autopar.config.choices import MAX_LAYERS
 from autopar.errors import InputError
 from autopar.interop.draft import Draft, leading
-from autopar.interop.fields import Fields, refusal, stated
+from autopar.interop.fields import Fields, count_of, refusal, stated
+from autopar.interop.rope import MEGATRON_LLAMA3, MEGATRON_YARN
+from autopar.interop.shapes import shape_count
 from autopar.interop.shell import UNKNOWN, Script
 
 NAME = "Megatron"
 _OWN_FLAG = re.compile(r"--(num-layers|hidden-size|(tensor|pipeline)-model-parallel-size|seq-length)\b")
-_VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
+_VOCABULARIES = {"gpt2bpetokenizer": 50257, "llama2tokenizer": 32000}
 _FSDP_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _CP_METHODS = {"p2p": "gather_kv", "allgather": "gather_kv", "all_gather": "gather_kv", "a2a": "ulysses"}
 
 
 class _Arguments(Fields):
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(last := dict(pairs))
+        self._repeated = {flag: value for flag, value in pairs if value != last[flag]}
+
+    def has(self, *flags: str) -> bool:
+        found = [Fields.find(self, flag) for flag in flags]
+        for flag, value in found:
+            if str(value).lower() in ("false", "no", "off", "0"):
+                raise InputError(
+                    f"{flag} is {value!r}, but it takes no value; delete the flag to turn it off"
+                )
+        return any(value is not None for _, value in found)
+
     def find(self, *keys: str) -> tuple[str, Any]:
         key, value = super().find(*keys)
+        if key in self._repeated:
+            both = " and ".join(reprlib.repr(each) for each in (self._repeated[key], value))
+            raise InputError(f"{key} is repeated, as {both}; keep one")
         if isinstance(value, str) and UNKNOWN in value:
             raise InputError(
                 f"the value of {key} is known only when the script runs; write it into the script"
@@ -36,59 +55,63 @@ def recognises(text: str) -> bool:
 
 def parse(text: str, function: str | None) -> Draft:
     script = Script(text)
-    args = _Arguments(_arguments(script))
+    words, strays = _launch(script)
+    args = _Arguments(_arguments(words))
     draft = Draft(args, engine="megatron")
     draft.notes += [f"the condition {test!r} is taken as false" for test in script.undecided[:8]]
+    draft.notes += [f"the line of {flag} is left out: no \\ joins it to the command" for flag in strays[:8]]
     _model(args, draft)
     _layout(args, draft)
     _stack(args, draft)
     _training(args, draft)
-    nodes = re.search(r"(?m)^#SBATCH[^\n]*?(?:--nodes[= ]|-N ?)(\d{1,7})\b", text)
-    width = re.search(r"(?m)^#SBATCH[^\n]*?(?:--gpus-per-node[= ]|--gres[= ]gpu:)(?:\w+:)?(\d{1,4})\b", text)
+    nodes = re.search(r"(?m)^#SBATCH[^\n]*?(?:--nodes[= ]|-N ?)(\d+)\b", text)
+    width = re.search(r"(?m)^#SBATCH[^\n]*?(?:--gpus-per-node[= ]|--gres[= ]gpu:)(?:\w+:)?(\d+)\b", text)
     for key, flag, asked in (("nodes", "--nnodes", nodes), ("devices_per_node", "--nproc-per-node", width)):
         if str(args.peek(flag)).isdecimal():
             draft.cluster[key] = args.count(flag)
         if asked:  # a launcher's own figure is mostly the default of a variable that Slurm sets
-            draft.cluster[key] = int(asked[1])
+            draft.cluster[key] = count_of(f"#SBATCH's count of {key}", asked[1])
     return draft
 
 
-def _arguments(script: Script) -> dict[str, Any]:
+def _launch(script: Script) -> tuple[list[str], list[str]]:
+    """The words that Megatron gets, and the flags that begin lines cut off from them."""
     commands = [words for words in script.commands if words[0] not in ("echo", "printf")]
-    launches = [words for words in commands if _OWN_FLAG.search(" ".join(words))]
-    if launches and not launches[-1][0].startswith("--"):
-        words = launches[-1]
-    else:  # a list of arguments, or variables for another script to use
-        lines = [words for words in commands if words[0].startswith("--")]
-        lines += [words for words in script.variables.values() if "--" in " ".join(words)] * (not launches)
-        words = [word for line in lines for word in line]
-    values: dict[str, list[str]] = {}
+    lines = [words for words in commands if words[0].startswith("--")]
+    own = [words for words in commands if _OWN_FLAG.search(" ".join(words))]
+    if launches := [words for words in own if not words[0].startswith("--")]:
+        return launches[-1], [line[0] for line in lines]
+    # A list of arguments, or variables for another script to use.
+    lines += [words for words in script.variables.values() if "--" in " ".join(words)] * (not own)
+    return [word for line in lines for word in line], []
+
+
+def _arguments(words: list[str]) -> list[tuple[str, Any]]:
+    values: list[tuple[str, list[str]]] = []
     current: list[str] = []
     # `bash -c "..."` and `eval` hold many arguments in one word.
     for word in (part for whole in words for part in (whole.split() if "--" in whole else [whole])):
         if word.startswith("--"):
             flag, _, value = word.strip("'\"").partition("=")
-            current = values[flag.replace("_", "-")] = [value] if value else []
+            values.append((flag.replace("_", "-"), current := [value] if value else []))
+        elif word.startswith(("\u2013", "\u2014")):
+            raise InputError(f"{reprlib.repr(word)} begins with a typographic dash; write --")
         elif word.endswith(".py"):
             current = []
         elif word != "\\":
             current.append(word)
     # Words after a flag's value are lists that do not matter here, or variables from outside.
-    return {
-        flag: " ".join(found) if flag == "--recompute-modules" else found[0].strip("'\"") if found else True
-        for flag, found in values.items()
-    }
-
-
-def _has(args: Fields, *flags: str) -> bool:
-    return any([Fields.find(args, flag)[1] is not None for flag in flags])  # noqa: C419 (marks each as read)
+    return [
+        (flag, " ".join(found) if flag == "--recompute-modules" else found[0].strip("'\"") if found else True)
+        for flag, found in values
+    ]
 
 
 def _model(args: _Arguments, draft: Draft) -> None:
     hidden, heads = args.needed("--hidden-size"), args.needed("--num-attention-heads")
-    is_gated = _has(args, "--swiglu")
+    is_gated = args.has("--swiglu")
     width = args.count("--ffn-hidden-size", default=8 * hidden // 3 // 64 * 64 if is_gated else 4 * hidden)
-    is_grouped = _has(args, "--group-query-attention")
+    is_grouped = args.has("--group-query-attention")
     shape = draft.shape = stated(
         num_hidden_layers=args.needed("--num-layers", "--encoder-num-layers"),
         hidden_size=hidden,
@@ -98,23 +121,24 @@ def _model(args: _Arguments, draft: Draft) -> None:
         head_dim=args.count("--kv-channels"),
         vocab_size=_vocabulary(args, draft),
         max_position_embeddings=args.count(*args.if_known("--max-position-embeddings")),
-        tie_word_embeddings=not _has(args, "--untie-embeddings-and-output-weights"),
+        tie_word_embeddings=not args.has("--untie-embeddings-and-output-weights"),
         rope_theta=args.number("--rotary-base"),
         num_nextn_predict_layers=args.count("--mtp-num-layers", least=0),
     )
-    if shape["num_hidden_layers"] > MAX_LAYERS:
-        raise refusal("--num-layers", shape["num_hidden_layers"], f"at most {MAX_LAYERS}")
-    has_bias = not _has(args, "--disable-bias-linear")
-    is_rotary = args.text("--position-embedding-type") in ("rope", "yarn")
-    is_rotary |= _has(args, "--use-rotary-position-embeddings")
-    is_rms = args.text("--normalization") == "RMSNorm"
+    for name, flag in (
+        ("num_hidden_layers", "--num-layers"),
+        ("num_nextn_predict_layers", "--mtp-num-layers"),
+    ):
+        shape_count(name, flag, shape.get(name, 0))
+    has_bias = not args.has("--disable-bias-linear")
+    is_rotary = args.word("--position-embedding-type") in ("rope", "yarn")
+    is_rotary |= args.has("--use-rotary-position-embeddings")
+    is_rms = args.choice({"rmsnorm": True, "layernorm": False}, "--normalization", default="layernorm")
     attention, hidden_dropout = (
         args.number(flag, default=0.1) for flag in ("--attention-dropout", "--hidden-dropout")
     )
     if is_gated:
-        family = (
-            "qwen3" if _has(args, "--qk-layernorm") else "qwen2" if _has(args, "--add-qkv-bias") else "llama"
-        )
+        family = "qwen3" if args.has("--qk-layernorm") else "qwen2" if args.has("--add-qkv-bias") else "llama"
         shape |= stated(
             rms_norm_eps=args.number("--norm-epsilon", default=1e-5), attention_dropout=attention or None
         )
@@ -129,13 +153,15 @@ def _model(args: _Arguments, draft: Draft) -> None:
         shape |= {"use_bias": has_bias, "attention_dropout": attention, "residual_dropout": hidden_dropout}
     else:
         family, differences = "gpt2", {"RMSNorm": is_rms, "linears without bias": not has_bias}
+        shape |= stated(layer_norm_epsilon=args.number("--norm-epsilon"))
         shape |= {"attn_pdrop": attention, "resid_pdrop": hidden_dropout, "embd_pdrop": hidden_dropout}
     if lost := [name for name, differs in differences.items() if differs]:
         draft.notes.append(f"the model is priced as {family}, without its {', '.join(lost)}")
-    if window := re.match(r"\(?(\d{1,9})", args.text("--window-size")):
-        shape["sliding_window"] = int(window[1]) + 1
+    window = args.text("--window-size", default="-1").lstrip("(").partition(",")[0]
+    if (earlier := count_of("--window-size", window, least=-1)) >= 0:
+        shape["sliding_window"] = earlier + 1
         family = "mistral" if family == "llama" else family
-    if _has(args, "--multi-latent-attention"):
+    if args.has("--multi-latent-attention"):
         family = "deepseek_v3"
         shape |= {
             "q_lora_rank": args.count("--q-lora-rank", default=0),
@@ -145,18 +171,34 @@ def _model(args: _Arguments, draft: Draft) -> None:
             "v_head_dim": args.count("--v-head-dim", default=128),
             "first_k_dense_replace": shape["num_hidden_layers"],
         }
+    if scaling := _rope_scaling(args, is_latent=family == "deepseek_v3"):
+        shape["rope_parameters"] = scaling | {"rope_theta": shape.pop("rope_theta", 10000.0)}
     if args.count("--num-experts"):
         _experts(args, draft, family)
     draft.names = [family]
-    if args.text("--attention-backend") in ("unfused", "local"):
+    if args.word("--attention-backend") in ("unfused", "local"):
         draft.attention = "eager"
+
+
+def _rope_scaling(args: _Arguments, is_latent: bool) -> dict[str, Any]:
+    if not is_latent:
+        if not args.has("--use-rope-scaling"):
+            return {}
+        return MEGATRON_LLAMA3 | {"factor": args.number("--rope-scaling-factor", default=8.0)}
+    is_yarn = args.choice({"rope": False, "yarn": True}, "--rope-type", default="yarn")
+    if not is_yarn or (factor := args.number("--rotary-scaling-factor", default=1.0)) == 1:
+        return {}
+    scaling = MEGATRON_YARN | {"factor": factor}
+    if all_dim := args.number("--mscale-all-dim"):
+        scaling |= {"mscale": args.number("--mscale", default=1.0), "mscale_all_dim": all_dim}
+    return scaling
 
 
 def _vocabulary(args: _Arguments, draft: Draft) -> int:
     if size := args.count("--padded-vocab-size", "--vocab-size"):
         return size
-    tokenizer = str(args.peek("--tokenizer-type") or "GPT2BPETokenizer")
-    size = _VOCABULARIES.get(tokenizer, _VOCABULARIES["Llama2Tokenizer"])
+    tokenizer = str(args.peek("--tokenizer-type") or "GPT2BPETokenizer").lower()
+    size = _VOCABULARIES.get(tokenizer, _VOCABULARIES["llama2tokenizer"])
     draft.notes.append(
         f"only the tokenizer knows the vocabulary; {size:,} is assumed "
         "(--set model.config_overrides.vocab_size=N)"
@@ -164,7 +206,7 @@ def _vocabulary(args: _Arguments, draft: Draft) -> int:
     return size
 
 
-def _experts(args: Fields, draft: Draft, family: str) -> None:
+def _experts(args: _Arguments, draft: Draft, family: str) -> None:
     shape = draft.shape
     width = args.count("--moe-ffn-hidden-size", default=shape["intermediate_size"])
     shared = args.count("--moe-shared-expert-intermediate-size", default=0, least=0)
@@ -183,7 +225,7 @@ def _experts(args: Fields, draft: Draft, family: str) -> None:
     else:
         shape["n_shared_experts"] = shared // width
     if family == "qwen3":
-        shape["norm_topk_prob"] = not _has(args, "--moe-router-pre-softmax")
+        shape["norm_topk_prob"] = not args.has("--moe-router-pre-softmax")
     pattern = args.text("--moe-layer-freq", default="1")
     flat = "1" if pattern == "1" else _repeated(re.sub(r"[\s,+]", "", pattern).translate({91: "(", 93: ")"}))
     if not re.fullmatch("0*1+", flat):
@@ -199,52 +241,56 @@ def _repeated(text: str) -> str:
             raise refusal("a pattern of layers", found[0], f"at most {MAX_LAYERS} layers")
         return found[1] * int(found[2] or 1)
 
+    if sum(map(int, re.findall(r"\*(\d{1,9})", text))) + len(text) > 8 * MAX_LAYERS:
+        raise refusal("a pattern of layers", text, f"at most {MAX_LAYERS} layers")
     text = re.sub(r"([a-zA-Z|])\*(\d{1,9})", repeat, text)
     while len(text) <= 4 * MAX_LAYERS and (found := re.search(r"\(([^()]*)\)(?:\*(\d{1,9}))?", text)):
         text = text[: found.start()] + repeat(found) + text[found.end() :]
     return text
 
 
-def _layout(args: Fields, draft: Draft) -> None:
+def _layout(args: _Arguments, draft: Draft) -> None:
     tp, ep, pp = (
         args.count(f"--{axis}-model-parallel-size", default=1) for axis in ("tensor", "expert", "pipeline")
     )
     cp = args.count("--context-parallel-size", default=1)
     plan = draft.plan = {"tp_size": tp, "cp_size": cp, "ep_size": ep, "pp_size": pp}
-    plan["sequence_parallel"] = _has(args, "--sequence-parallel") and tp > 1
-    plan["async_tp"] = _has(args, "--tp-comm-overlap") or None
+    plan["sequence_parallel"] = args.has("--sequence-parallel") and tp > 1
+    plan["async_tp"] = args.has("--tp-comm-overlap") or None
     if cp > 1:
         plan["cp_method"] = args.choice(_CP_METHODS, "--cp-comm-type", default="p2p")
     etp = args.count("--expert-tensor-parallel-size", default=tp)
     if "num_experts" in draft.shape and etp != (priced := 1 if ep > 1 else tp):
         draft.notes.append(f"expert tensor parallelism is {etp} in the script, and is priced as {priced}")
-    plan["zero_stage"] = int(_has(args, "--use-distributed-optimizer"))
-    if _has(args, "--use-megatron-fsdp", "--use-custom-fsdp"):
+    plan["zero_stage"] = int(args.has("--use-distributed-optimizer"))
+    if args.has("--use-megatron-fsdp", "--use-custom-fsdp"):
         plan["zero_stage"] = args.choice(
             _FSDP_STAGES, "--data-parallel-sharding-strategy", default="no_shard"
         )
-    elif _has(args, "--use-torch-fsdp2"):
+    elif args.has("--use-torch-fsdp2"):
         plan["zero_stage"] = 3
     draft.copies = args.count("--num-distributed-optimizer-instances", default=1)
     draft.least_dp = draft.copies * max(ep * (etp if ep > 1 else 1) // (tp * cp), 1)
 
 
-def _split(args: Fields, layers: int, pp: int) -> list[int]:
+def _split(args: _Arguments, layers: int, pp: int) -> list[int]:
     if layout := args.text("--pipeline-model-parallel-layout"):
         flat = _repeated(layout.replace("\\", "")).replace(",", "")
-        if not re.fullmatch(r"E[t|]*[m|]*L", flat):
+        if not re.fullmatch(r"E[t|]*+[m|]*+L", flat):
             raise refusal("--pipeline-model-parallel-layout", layout, "stages such as Et*3|t*4|t*3L")
         return [stage.count("t") for stage in flat.split("|")]
     if pp > layers + 2:
         raise refusal("--pipeline-model-parallel-size", pp, f"no more stages than the {layers} layers")
-    ends = [_has(args, f"--account-for-{end}-in-pipeline-split") for end in ("embedding", "loss")]
+    ends = [args.has(f"--account-for-{end}-in-pipeline-split") for end in ("embedding", "loss")]
     first, last = (args.count(f"--decoder-{end}-pipeline-num-layers", least=0) for end in ("first", "last"))
     head, tail = ([] if size is None else [size] for size in (first, last))
     middle = pp - len(head + tail)
     share = (layers + sum(ends) - sum(head + tail)) // max(middle, 1)
     each = args.count("--num-layers-per-virtual-pipeline-stage", default=max(share, 1))
     virtual = args.count("--num-virtual-stages-per-pipeline-rank", default=max(share // each, 1))
-    sizes = [size // virtual for size in head + [share] * middle + tail] * min(virtual, layers)
+    if pp * virtual > layers + 2:
+        raise refusal("the number of pipeline stages", pp * virtual, f"no more than the {layers} layers")
+    sizes = [size // virtual for size in head + [share] * middle + tail] * virtual
     sizes[0] -= ends[0]
     sizes[-1] -= ends[1]
     if sum(sizes) != layers or min(sizes) < 0:
@@ -255,20 +301,20 @@ def _split(args: Fields, layers: int, pp: int) -> list[int]:
     return sizes
 
 
-def _stack(args: Fields, draft: Draft) -> None:
+def _stack(args: _Arguments, draft: Draft) -> None:
     layers, pp = draft.shape["num_hidden_layers"], draft.plan["pp_size"]
     sizes = _split(args, layers, pp) if pp > 1 else [layers]
     if pp > 1:
         draft.plan["pp_split"] = sizes
-    default = "selective" if _has(args, "--recompute-activations") else "none"
-    default = "full" if _has(args, "--checkpoint-activations") else default
+    default = "selective" if args.has("--recompute-activations") else "none"
+    default = "full" if args.has("--checkpoint-activations") else default
     modes = {mode: mode for mode in ("none", "selective", "full")}
     mode = draft.plan["recompute"] = args.choice(modes, "--recompute-granularity", default=default)
-    if mode == "selective" and (modules := args.text("--recompute-modules")) not in ("", "core_attn"):
+    if mode == "selective" and (modules := args.word("--recompute-modules")) not in ("", "core_attn"):
         draft.notes.append(f"--recompute-modules {modules!r} is priced as core_attn")
     if mode == "full":
         count = args.count("--recompute-num-layers", default=1)
-        if args.text("--recompute-method") == "block":
+        if args.choice({"block": True, "uniform": False}, "--recompute-method", default="uniform"):
             draft.plan["recompute"] = lambda _: tuple(leading(sizes, [count] * len(sizes), [0] * len(sizes)))
         elif count > 1:
             draft.notes.append(f"recomputation in units of {count} layers is priced layer by layer")
@@ -278,18 +324,18 @@ def _training(args: _Arguments, draft: Draft) -> None:
     def number(flag: str, default: float | None = None) -> Any:
         return args.number(*args.if_known(flag), default=default)
 
-    precision = "bf16" if _has(args, "--bf16") else "fp16" if _has(args, "--fp16") else "fp32"
+    precision = "bf16" if args.has("--bf16") else "fp16" if args.has("--fp16") else "fp32"
     draft.replica_batch = args.count("--micro-batch-size", default=1)
     draft.training = {
         "seq_len": args.count("--seq-length", "--encoder-seq-length"),
         "global_batch_size": args.count("--global-batch-size"),
         "micro_batch_size": draft.replica_batch,
-        "precision": "fp8" if _has(args, "--fp8-format") else precision,
+        "precision": "fp8" if args.has("--fp8-format") else precision,
         "steps": args.count(*args.if_known("--train-iters")),
         "max_grad_norm": number("--clip-grad"),
         "seed": args.count(*args.if_known("--seed"), least=0),
     }
-    name = args.text("--optimizer", default="adam")
+    name = args.word("--optimizer", default="adam")
     draft.set_optimizer(
         name,
         lr=(lr := number("--lr")),

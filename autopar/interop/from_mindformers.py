@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from autopar.config.files import parse_yaml
 from autopar.interop.draft import PRECISIONS, Draft, by_stage, leading, split_by_offset
-from autopar.interop.fields import Fields, refusal, stated, under
+from autopar.interop.fields import Fields, stated, under, yaml_fields
 from autopar.interop.shapes import ffn_width, read_shape
 
 NAME = "MindFormers"
@@ -14,13 +13,6 @@ _MODEL = "model.model_config"
 
 def recognises(text: str) -> bool:
     return bool(re.search(r"""(?m)^[^#\n]*?\b(model_config|parallel_config)["']?[ \t]*:""", text))
-
-
-def yaml_fields(text: str) -> Fields:
-    tree = parse_yaml(text, "YAML")
-    if not isinstance(tree, dict):
-        raise refusal("the file", tree, "a mapping of sections")
-    return Fields(tree)
 
 
 def parse(text: str, function: str | None) -> Draft:
@@ -47,24 +39,25 @@ def parse(text: str, function: str | None) -> Draft:
         weight_decay=fields.number("optimizer.weight_decay"),
     )
     draft.set_schedule(fields.text("lr_schedule.type"))
-    if fields.text("context.device_target").lower() == "ascend":
+    if fields.word("context.device_target") == "ascend":
         draft.cluster["device"] = "ascend-910b"
         draft.notes.append("device_target Ascend is taken for ascend-910b (--set cluster.device=NAME)")
     return draft
 
 
 def _model(fields: Fields, draft: Draft) -> None:
-    declared = fields.get(f"{_MODEL}.architectures")
     draft.names = [
         fields.text(f"{_MODEL}.model_type"),
-        str(declared[0] if isinstance(declared, list) and declared else declared or ""),
+        fields.first(f"{_MODEL}.architectures"),
         *(fields.text(key) for key in ("model.arch.type", f"{_MODEL}.type", "trainer.model_name")),
     ]
     draft.source = fields.text("pretrained_model_dir")
     shape = draft.shape = read_shape(fields, _MODEL, "moe_config")
     if shape.get("num_experts") == 1:
         del shape["num_experts"]
-    if fields.flag(f"{_MODEL}.qkv_has_bias") and any(name.startswith("Llama") for name in draft.names):
+    if fields.flag(f"{_MODEL}.qkv_has_bias") and any(
+        name.lower().startswith("llama") for name in draft.names
+    ):
         draft.names.insert(0, "qwen2")  # a Llama with these biases
     if (is_untied := fields.flag(f"{_MODEL}.untie_embeddings_and_output_weights", default=None)) is not None:
         shape.setdefault("tie_word_embeddings", not is_untied)
@@ -93,7 +86,7 @@ def _layout(fields: Fields, draft: Draft) -> None:
     draft.plan = {"tp_size": tp, "cp_size": cp, "ep_size": ep, "pp_size": pp}
     draft.plan["sequence_parallel"] = fields.flag("parallel_config.use_seq_parallel")
     if cp > 1:
-        is_ulysses = "ulysses" in fields.text("parallel_config.context_parallel_algo")
+        is_ulysses = "ulysses" in fields.word("parallel_config.context_parallel_algo")
         draft.plan["cp_method"] = "ulysses" if is_ulysses else "gather_kv"
     if ep > 1 and tp > 1:
         draft.notes.append("with expert parallelism, experts are priced whole on each tensor-parallel rank")

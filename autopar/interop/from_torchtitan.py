@@ -2,14 +2,15 @@
 
 import re
 import tomllib
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from autopar.config.files import read_packaged_yaml
+from autopar.config.files import MAX_DEPTH, read_packaged_yaml
 from autopar.errors import InputError, suggest
 from autopar.interop.draft import PRECISIONS, Draft
-from autopar.interop.fields import Fields, count_of, refusal, under
+from autopar.interop.fields import Fields, count_of, layer_count, refusal, stated, under
 from autopar.interop.python_config import CALLED, POSITIONAL, returned_config
 from autopar.interop.shapes import read_shape
 from autopar.modules.families import CHUNKED_LOSS
@@ -25,6 +26,8 @@ SCHEDULES = {
 }
 _PARALLELISM = "parallelism experimental training"  # where successive releases keep the degrees
 _TOML = re.compile(r"(?m)^[ \t]*\[ *(model|training|parallelism) *\][ \t]*(#.*)?$")
+# tomllib takes time and memory by the square of a dotted key's parts.
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
 _CHECKPOINTING = {
     "FullAC.Config": "full",
     "SelectiveAC.Config": "selective",
@@ -44,31 +47,33 @@ def recognises(text: str) -> bool:
 
 def parse(text: str, function: str | None) -> Draft:
     if _TOML.search(text):
-        try:
-            draft = Draft(Fields(tomllib.loads(text)), engine="torchtitan")
-        except ValueError as error:
-            raise InputError(f"it is not valid TOML: {error}") from None
+        draft = Draft(Fields(_parse_toml(text)), engine="torchtitan")
         _toml(draft.fields, draft)
     else:
         config, skipped = returned_config(text, function)
         if not isinstance(config, dict):
             raise InputError("its function does not return a Trainer.Config(...)")
-        draft = Draft(Fields(_without_calls(config, [0])), engine="torchtitan")
+        calls = Fields(config)
+        draft = Draft(Fields(_without_calls(config)), engine="torchtitan")
         draft.notes += [f"the code on {line} was not followed" for line in skipped]
-        _python(text, Fields(config), draft)
+        _python(text, calls, draft)
     _layout(draft.fields, draft)
     _training(draft.fields, draft)
     return draft
 
 
-def _without_calls(tree: dict[str, Any], seen: list[int]) -> dict[str, Any]:
-    seen[0] += len(tree) + 1
-    if seen[0] > 100_000:
-        raise InputError("its config holds over 100,000 values")
+def _parse_toml(text: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):
+        raise InputError(f"a key is nested deeper than the limit of {MAX_DEPTH} levels")
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise InputError(f"it is not valid TOML: {error}") from None
+
+
+def _without_calls(tree: dict[str, Any]) -> dict[str, Any]:
     own = {key: value for key, value in tree.items() if key not in (CALLED, POSITIONAL)}
-    return {
-        key: _without_calls(value, seen) if isinstance(value, dict) else value for key, value in own.items()
-    }
+    return {key: _without_calls(value) if isinstance(value, dict) else value for key, value in own.items()}
 
 
 def _flavor(draft: Draft, family: str, flavor: str) -> None:
@@ -87,11 +92,11 @@ def _toml(fields: Fields, draft: Draft) -> None:
     _flavor(
         draft, fields.text("model.name", default="llama3"), fields.text("model.flavor", default="debugmodel")
     )
-    if "float8" in str(fields.get("model.converters")) or fields.flag("float8.enable_float8_linear"):
+    if "float8" in str(fields.get("model.converters")).lower() or fields.flag("float8.enable_float8_linear"):
         draft.training["precision"] = "fp8"
-    mode = fields.text("activation_checkpoint.mode", default="selective").lower()
+    mode = fields.word("activation_checkpoint.mode", default="selective")
     _set_recompute(draft, mode)
-    option = fields.text(key := "activation_checkpoint.selective_ac_option", default="2")
+    option = fields.word(key := "activation_checkpoint.selective_ac_option", default="2")
     if mode == "selective" and option != "op":
         every = count_of(key, option)
         draft.plan["recompute"] = lambda layers: tuple(
@@ -102,24 +107,27 @@ def _toml(fields: Fields, draft: Draft) -> None:
 
 def _python(text: str, calls: Fields, draft: Draft) -> None:
     fields, key = draft.fields, "model_spec"
-    spec = calls.peek(key)
     fields.get(key)
-    layers = None
+    # An export wraps its model in these two helpers.
+    changed: dict[str, Any] = {}
+    if calls.peek(f"{key}.{CALLED}") == "_with_settings":
+        changed = stated(rms_norm_eps=calls.number(f"{key}.rms_norm_eps"), rope_parameters=_rope(calls, key))
+        key += ".model_spec"
     if calls.peek(f"{key}.{CALLED}") == "_with_layers":
-        layers, spec = calls.count(f"{key}.layers"), calls.peek(f"{key}.model_spec")
-    registry = Fields({key: spec})
-    if registry.peek(f"{key}.{CALLED}") == "_llama":
-        draft.shape, draft.names = read_shape(registry, key), ["llama"]
-    elif registry.peek(f"{key}.{CALLED}") == "model_registry":
-        imported = re.search(r"torchtitan\.models\.(\w+) import[^\n]*\bmodel_registry", text)
+        changed["num_hidden_layers"] = layer_count(f"{key}.layers", calls.get(f"{key}.layers"))
+        key += ".model_spec"
+    if calls.peek(f"{key}.{CALLED}") == "_llama":
+        draft.shape, draft.names = read_shape(calls, key), ["llama"]
+        draft.shape["max_position_embeddings"] = 131072  # as in torchtitan's own Llamas
+    elif calls.peek(f"{key}.{CALLED}") == "model_registry":
+        imported = re.search(r"(?m)^ *from torchtitan\.models\.(\w+) import.*\bmodel_registry", text)
         used = (name for name in flavors() if re.search(rf"(?m)^def {name}_|models\.{name}\b", text))
-        flavor = registry.peek(f"{key}.flavor") or (registry.peek(f"{key}.{POSITIONAL}") or [""])[0]
-        _flavor(draft, imported[1] if imported else next(used, ""), flavor if isinstance(flavor, str) else "")
+        flavor = calls.first(f"{key}.flavor", f"{key}.{POSITIONAL}")
+        _flavor(draft, imported[1] if imported else next(used, ""), flavor)
     else:
-        raise refusal(key, spec, "a call of model_registry")
-    if layers:
-        draft.shape["num_hidden_layers"] = layers
-    converters = registry.peek(f"{key}.converters")
+        raise refusal(key, calls.peek(key), "a call of model_registry")
+    draft.shape |= changed
+    converters = calls.peek(f"{key}.converters")
     for converter in converters if isinstance(converters, list) else ():
         name = converter.get(CALLED) if isinstance(converter, dict) else "a converter"
         if name == "Float8LinearConverter.Config":
@@ -135,6 +143,18 @@ def _python(text: str, calls: Fields, draft: Draft) -> None:
         target = {"_target_": CHUNKED_LOSS, "chunks": calls.count("loss.num_chunks", default=8)}
         draft.plan_overrides.append({"match": "*", "replace_module": target})
     draft.optimizer["name"] = calls.text(f"optimizer.{CALLED}")
+
+
+def _rope(calls: Fields, call: str) -> dict[str, Any]:
+    rope = calls.peek(key := f"{call}.rope_parameters")
+    if not isinstance(rope, dict):
+        raise refusal(key, rope, "a call of dict")
+    readers: dict[str, Callable[[str], Any]] = {
+        "rope_type": calls.text,
+        "truncate": calls.flag,
+        "original_max_position_embeddings": calls.count,
+    }
+    return {name: readers.get(name, calls.number)(f"{key}.{name}") for name in _without_calls(rope)}
 
 
 def _set_recompute(draft: Draft, mode: str) -> None:
@@ -225,7 +245,7 @@ def _training(fields: Fields, draft: Draft) -> None:
         "global_batch_size": batch if batch > 0 else None,
         "micro_batch_size": size,
         "precision": fields.choice(PRECISIONS, "training.mixed_precision_param", default="bfloat16"),
-        "compile": is_compiled and (not isinstance(components, list) or "model" in components),
+        "compile": is_compiled and (not isinstance(components, list) or "model" in str(components).lower()),
         "steps": fields.count("training.steps"),
         "max_grad_norm": fields.number("training.max_norm"),
         "seed": fields.count("debug.seed", "training.seed", least=0),
@@ -246,7 +266,7 @@ def _training(fields: Fields, draft: Draft) -> None:
         warmup_steps=fields.count(*under("lr_scheduler training", "warmup_steps"), default=200, least=0),
         min_lr=lr * fields.number(*under("lr_scheduler", "min_lr_factor lr_min"), default=0.0),
     )
-    share, kind = fields.number("lr_scheduler.decay_ratio", default=1), fields.text("lr_scheduler.decay_type")
+    share, kind = fields.number("lr_scheduler.decay_ratio", default=1), fields.word("lr_scheduler.decay_type")
     draft.set_schedule("constant" if share == 0 else "wsd" if share < 1 else kind or "linear")
     if 0 < share < 1 and (share, kind or "linear") != (0.2, "linear"):
         draft.notes.append("the rate's decay became wsd, which is linear over the last fifth of the steps")

@@ -9,22 +9,22 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from autopar.config.choices import MAX_LAYERS
 from autopar.config.files import parse_yaml, read_text
-from autopar.config.job import ClusterSection, Job, ModelSection
+from autopar.config.job import MAX_DEVICES, ClusterSection, Job, ModelSection
 from autopar.config.loading import load_job
 from autopar.config.validation import validate
 from autopar.errors import InputError
 from autopar.interop import from_hyper_parallel, from_megatron, from_mindformers, from_torchtitan
 from autopar.interop.draft import Draft, Parser
-from autopar.interop.fields import count_of, stated
-from autopar.interop.shapes import COUNTS, NEEDED, config_of, model_section
+from autopar.interop.fields import count_of, layer_count, stated
+from autopar.interop.shapes import COUNTS, config_of, model_section, shape_count
 from autopar.interop.target import CLUSTER_COMMENT
 from autopar.plan.plan import plan_of
 from autopar.plan.workload import workload_of
 
 PARSERS: tuple[Parser, ...] = (from_mindformers, from_hyper_parallel, from_torchtitan, from_megatron)
 _ASSUMED_DEVICE, _ASSUMED_NODE = "h100-sxm-80gb", 8
+_MAX_CHARACTERS = 128 << 10  # published configs stay under 40 KiB
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ def import_job(path: Path, sets: Iterable[str] = (), function: str | None = None
 
 def read_job(path: Path, sets: Iterable[str] = (), function: str | None = None) -> Imported:
     text = _as_typed(read_text(path, "config"))
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"the config {path} is over the limit of {_MAX_CHARACTERS >> 10} KiB")
+    if not text.strip():
+        raise InputError(f"the config {path} is empty")
     parser = next((parser for parser in PARSERS if parser.recognises(text)), None)
     if parser is None:
         raise InputError(f"{path} is in none of these formats: {', '.join(known.NAME for known in PARSERS)}")
@@ -86,12 +90,12 @@ def _job(draft: Draft, exported: dict[str, Any], folder: Path, sets: list[str]) 
         chosen = str(Path(chosen).absolute())
     for name, value in _section(given, "model.config_overrides").items():
         if name in COUNTS and value is not None:
-            draft.shape[name] = count_of(f"model.config_overrides.{name}", value, least=int(name in NEEDED))
+            draft.shape[name] = shape_count(name, f"model.config_overrides.{name}", value)
     draft.plan |= _section(given, "accelerator")
-    model = model_section(draft, folder, chosen)
     others = prod(count_of(key, draft.plan.get(key) or 1) for key in ("tp_size", "cp_size", "pp_size"))
     cluster = _cluster(draft, exported, _section(given, "cluster"), others)
     dp_size = max(validate(ClusterSection, cluster, "cluster").devices // others, 1)
+    model = model_section(draft, folder, chosen)
     training = stated(**draft.training)
     if draft.replica_batch and "global_batch_size" not in training:
         own_dp_size = max(draft.devices // others, 1) if draft.devices else dp_size
@@ -137,6 +141,8 @@ def _cluster(draft: Draft, exported: dict[str, Any], given: dict[str, Any], othe
         )
     width = count_of("cluster.devices_per_node", cluster.get("devices_per_node", _ASSUMED_NODE))
     least = others * draft.least_dp
+    if (needed := draft.devices or least) > MAX_DEVICES:
+        raise InputError(f"its degrees need {needed:,} devices, over the limit of {MAX_DEVICES:,}")
     if "nodes" in cluster:
         devices = count_of("cluster.nodes", cluster["nodes"]) * width
         if "nodes" in given or (devices == draft.devices if draft.devices else devices % least == 0):
@@ -157,9 +163,8 @@ def _cluster(draft: Draft, exported: dict[str, Any], given: dict[str, Any], othe
 
 def _by_layer(plan: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
     if any(callable(value) for value in plan.values()):
-        layers = getattr(config_of(validate(ModelSection, model, "model")), "num_hidden_layers", None)
-        if count_of("num_hidden_layers", layers) > MAX_LAYERS:
-            raise InputError(f"the model has {layers:,} layers, over the limit of {MAX_LAYERS:,}")
+        config = config_of(validate(ModelSection, model, "model"))
+        layers = layer_count("num_hidden_layers", getattr(config, "num_hidden_layers", None))
         plan = {key: value(layers) if callable(value) else value for key, value in plan.items()}
         if isinstance(plan.get("recompute"), tuple):
             plan["recompute"] = _ranges(plan["recompute"])

@@ -3,14 +3,16 @@
 import ast
 import operator
 import warnings
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from autopar.errors import InputError, suggest
 
 CALLED = "()"  # under this key, a call's mapping of arguments holds the callee's name
 POSITIONAL = "*"
-_MAX_STEPS = 100_000
+_MAX_STEPS = 50_000
+_Names = MutableMapping[str, Any]
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -27,7 +29,7 @@ class Computed:
 
 
 def returned_config(text: str, function: str | None) -> tuple[Any, list[str]]:
-    """The config, and the statements that were skipped. Functions without parameters are configs."""
+    """The config, and the statements that were skipped. A config is a function that needs no arguments."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -40,7 +42,7 @@ def returned_config(text: str, function: str | None) -> tuple[Any, list[str]]:
         function = names[0]
     if function is None or function not in names:
         raise InputError(f"name its config with --function; {suggest(function or '', names)}")
-    return reader.run(reader.functions[function].body, dict(reader.constants)), reader.skipped
+    return reader.call(function), [f"line {line}" for line in sorted(reader.skipped)]
 
 
 class _Reader:
@@ -49,13 +51,27 @@ class _Reader:
         self.functions = {
             node.name: node for node in definitions if len(node.args.args) == len(node.args.defaults)
         }
-        self.skipped: list[str] = []
+        self.skipped: set[int] = set()
         self.constants: dict[str, Any] = {}
         self._steps = 0
-        self.run([node for node in module.body if isinstance(node, ast.Assign)], self.constants)
+        self._run(
+            [node for node in module.body if isinstance(node, ast.Assign | ast.AnnAssign)], self.constants
+        )
 
-    def run(self, body: list[Any], names: dict[str, Any]) -> Any:
+    def call(self, name: str) -> Any:
+        function = self.functions[name]
+        defaults = zip(function.args.args, function.args.defaults, strict=True)
+        own = {parameter.arg: self._value(value, self.constants) for parameter, value in defaults}
+        return self._run(function.body, ChainMap(own, self.constants))
+
+    def _step(self) -> None:
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise InputError(f"its config takes over the limit of {_MAX_STEPS:,} steps to read")
+
+    def _run(self, body: list[Any], names: _Names) -> Any:
         for node in body:
+            self._step()
             match node:
                 case ast.Return(value=value):
                     return self._value(value, names)
@@ -68,20 +84,19 @@ class _Reader:
                 case ast.Expr(value=ast.Constant()) | ast.FunctionDef() | ast.Assert() | ast.ImportFrom():
                     pass
                 case _:
-                    self.skipped.append(f"line {node.lineno}")
+                    self.skipped.add(node.lineno)
         return None
 
-    def _owner(self, node: ast.expr, names: dict[str, Any]) -> dict[str, Any] | None:
+    def _owner(self, node: ast.expr, names: _Names) -> dict[str, Any] | None:
         """A section that was left at its default appears when one of its fields is set."""
+        self._step()
         found = names.get(node.id) if isinstance(node, ast.Name) else None
         if isinstance(node, ast.Attribute) and (parent := self._owner(node.value, names)) is not None:
             found = parent.setdefault(node.attr, {})
         return found if isinstance(found, dict) else None
 
-    def _value(self, node: ast.expr | None, names: dict[str, Any]) -> Any:
-        self._steps += 1
-        if self._steps > _MAX_STEPS:
-            raise InputError(f"its config takes over {_MAX_STEPS:,} steps to read")
+    def _value(self, node: ast.expr | None, names: _Names) -> Any:
+        self._step()
         match node:
             case ast.Constant(value=value):
                 return value
@@ -98,9 +113,27 @@ class _Reader:
                 if all(isinstance(side, int | float) and 0 < abs(side) < 2**40 for side in (left, right)):
                     return _ARITHMETIC[type(node.op)](left, right)
             case ast.Call(func=ast.Name(id=name), args=[], keywords=[]) if name in self.functions:
-                return self.run(self.functions[name].body, dict(self.constants))
+                return self.call(name)
             case ast.Call():
-                call = {str(word.arg): self._value(word.value, names) for word in node.keywords}
                 positional = [self._value(argument, names) for argument in node.args]
-                return call | {CALLED: ast.unparse(node.func), POSITIONAL: positional or None}
+                own = {CALLED: self._dotted(node.func), POSITIONAL: positional or None}
+                return self._keywords(node, names) | own
         return Computed()
+
+    def _keywords(self, call: ast.Call, names: _Names) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
+        for word in call.keywords:
+            if word.arg in keywords:
+                raise InputError(f"line {word.lineno}: the argument {word.arg} is repeated; keep one")
+            if word.arg is None:  # **mapping
+                self._step()
+                self.skipped.add(word.lineno)
+            else:
+                keywords[word.arg] = self._value(word.value, names)
+        return keywords
+
+    def _dotted(self, node: ast.expr) -> str:
+        self._step()
+        if isinstance(node, ast.Attribute):
+            return f"{self._dotted(node.value)}.{node.attr}"
+        return node.id if isinstance(node, ast.Name) else "..."

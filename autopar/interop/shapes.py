@@ -11,7 +11,7 @@ from autopar.config.job import ModelSection
 from autopar.config.validation import validate
 from autopar.errors import InputError
 from autopar.interop.draft import Draft
-from autopar.interop.fields import Fields, stated
+from autopar.interop.fields import Fields, count_of, layer_count, refusal, stated
 from autopar.models.source import TYPE_PREFIX, presets
 
 # Each shape, with the other names that Transformers' families and other trainers give it.
@@ -39,11 +39,14 @@ COUNTS = {
     "qk_rope_head_dim": (),
     "v_head_dim": (),
 }
-NEEDED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+_NEEDED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+_LAYER_COUNTS = ("num_hidden_layers", "num_nextn_predict_layers")
 _WITH_EXPERTS = {"llama": "mixtral", "mistral": "mixtral", "qwen2": "qwen2_moe", "qwen3": "qwen3_moe"}
 _OTHER_NAMES = {"deepseek": "deepseek_v3", "gpt": "gpt2", "qwen25": "qwen2", "qwen15": "qwen2"}
 # These presets have a field that the family's default config lacks: MTP layers, head_dim.
 _BASES = {"deepseek_v3": "deepseek-v3", "qwen3_moe": "qwen3-30b-a3b"}
+# The older name of rope_parameters, which wins where a config has both, and so overrides either.
+ROPE_KEY = "rope_scaling"
 _KEY = "model.pretrained_model_name_or_path"
 
 
@@ -53,12 +56,18 @@ def ffn_width(hidden_size: int, multiplier: float | None, multiple_of: int) -> i
     return -(-(2 * width // 3) // multiple_of) * multiple_of
 
 
+def shape_count(name: str, key: str, value: Any) -> int:
+    """Checked here, since a Transformers config builds lists with an entry for each layer."""
+    return (layer_count if name in _LAYER_COUNTS else count_of)(key, value, int(name in _NEEDED))
+
+
 def read_shape(fields: Fields, *sections: str) -> dict[str, Any]:
     def keys(*names: str) -> list[str]:
         return [f"{section}.{name}" for section in sections for name in names]
 
+    found = {name: fields.find(*keys(name, *others)) for name, others in COUNTS.items()}
     counts = {
-        name: fields.count(*keys(name, *others), least=int(name in NEEDED)) for name, others in COUNTS.items()
+        name: shape_count(name, key, value) for name, (key, value) in found.items() if value is not None
     }
     return stated(
         **counts,
@@ -73,7 +82,7 @@ def read_shape(fields: Fields, *sections: str) -> dict[str, Any]:
 
 def config_of(model: ModelSection) -> Any:
     """The text model's Transformers config."""
-    from autopar.models.build import load_config
+    from autopar.models.configs import load_config
 
     return load_config(model).get_text_config()
 
@@ -94,8 +103,14 @@ def shape_in(config: Any) -> dict[str, Any]:
     if shape["hidden_size"] and shape["num_attention_heads"]:
         shape["head_dim"] = shape["head_dim"] or shape["hidden_size"] // shape["num_attention_heads"]
         shape["num_key_value_heads"] = shape["num_key_value_heads"] or shape["num_attention_heads"]
-    theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
+    theta = rope_in(config).get("rope_theta")
     return shape | {"rope_theta": theta, "tie_word_embeddings": getattr(config, "tie_word_embeddings", False)}
+
+
+def rope_in(config: Any) -> dict[str, Any]:
+    """Without `type`, the older name of `rope_type`."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return {key: value for key, value in rope.items() if key != "type" and value is not None}
 
 
 def model_section(draft: Draft, folder: Path, chosen: str | None) -> dict[str, Any]:
@@ -107,14 +122,11 @@ def model_section(draft: Draft, folder: Path, chosen: str | None) -> dict[str, A
         shape = _completed(draft, model_type)
         base = _BASES.get(model_type, TYPE_PREFIX + model_type)
     config = base_config(base)
-    overrides, lost = {}, []
+    overrides, lost = _rope_override(shape, rope_in(config)), []
     width, heads = (draft.shape.get(name) for name in ("hidden_size", "num_attention_heads"))
     usual_head_dim = width and heads and width / heads
     for name, value in shape.items():
-        if name == "rope_theta" and "rope_theta" in (rope := getattr(config, "rope_parameters", None) or {}):
-            if value != rope["rope_theta"]:
-                overrides["rope_parameters"] = rope | {"rope_theta": value}
-        elif field := _field_of(config, name):
+        if field := _field_of(config, name):
             overrides[field] = None if name == "q_lora_rank" and not value else value
         elif name == "head_dim" and value == usual_head_dim:
             continue
@@ -127,6 +139,17 @@ def model_section(draft: Draft, folder: Path, chosen: str | None) -> dict[str, A
         config_overrides=overrides or None,
         attn_implementation=draft.attention,
     )
+
+
+def _rope_override(shape: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Takes the rotary settings out of `shape`, where the base has `own` ones for them to replace."""
+    if "rope_theta" not in own:
+        return {}
+    theta = {"rope_theta": shape.pop("rope_theta", own["rope_theta"])}
+    newer, older = shape.pop("rope_parameters", None), shape.pop(ROPE_KEY, None)
+    if not isinstance(given := older or newer or own | theta, dict):
+        raise refusal("rope_parameters", given, "a mapping")
+    return {} if theta | given == own else {ROPE_KEY: theta | given}
 
 
 def _field_of(config: Any, name: str) -> str | None:
@@ -143,7 +166,7 @@ def _published(draft: Draft, folder: Path) -> str | None:
         return os.path.normpath(folder.absolute() / source)
     if source.startswith(TYPE_PREFIX) or source in presets():
         return source
-    if all(name in draft.shape for name in NEEDED):
+    if all(name in draft.shape for name in _NEEDED):
         return None
     for name in (source, *draft.names):
         last = _squeezed(name.rstrip("/").rpartition("/")[2])
@@ -152,7 +175,7 @@ def _published(draft: Draft, folder: Path) -> str | None:
             return preset
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         return source
-    missing = ", ".join(name for name in NEEDED if name not in draft.shape)
+    missing = ", ".join(name for name in _NEEDED if name not in draft.shape)
     raise InputError(
         f"the model {source or next(filter(None, draft.names), '')!r} is no folder here, preset or hub id, "
         f"and the file does not state its {missing}; name it with --set {_KEY}=NAME.{draft.source_hint}"

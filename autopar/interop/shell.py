@@ -3,14 +3,19 @@
 import ast
 import operator
 import re
+import warnings
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
+from autopar.config.files import MAX_DEPTH
 from autopar.errors import InputError
 
 UNKNOWN = "\ufffd"  # stands for what only a run could tell
-_MAX_EXPANDED = 1 << 22
+_MAX_EXPANDED = 1 << 21
+_MAX_WORDS = 4096  # in one command, before expansion
+_MAX_QUOTING = 12  # quotes and expansions within each other
+_KEYWORDS = ("if", "elif", "then", "else", "fi", "esac", "do", "{", "export", "local")
 _SPLIT = "\x00"  # between the words of one expansion
 _NAME = r"[A-Za-z_]\w*"
 _ASSIGNMENT = re.compile(rf"({_NAME})(\+?)=(.*)", re.S)
@@ -29,7 +34,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
-def _end_of(text: str, start: int) -> int:
+def _end_of(text: str, start: int, depth: int = 0) -> int:
     """Just past the quote, escape or expansion that begins at `start`."""
     first = text[start]
     if first == "\\":
@@ -37,17 +42,21 @@ def _end_of(text: str, start: int) -> int:
     if first == "'":
         return text.find("'", start + 1) + 1 or _unclosed(text, start)
     if first == "$" and text[start + 1 : start + 2] in ("(", "{"):
-        return _end_of_group(text, start + 1)
-    return _end_of_group(text, start) if first in '"`' else start + 1
+        return _end_of_group(text, start + 1, depth)
+    return _end_of_group(text, start, depth) if first in '"`' else start + 1
 
 
-def _end_of_group(text: str, start: int) -> int:
+def _end_of_group(text: str, start: int, depth: int) -> int:
+    if depth >= _MAX_QUOTING:
+        raise InputError(
+            f"its quotes and expansions are nested deeper than the limit of {_MAX_QUOTING} levels"
+        )
     opener, at = text[start], start + 1
     while at < len(text) and text[at] != _CLOSERS[opener]:
         if text[at] == opener == "(":
-            at = _end_of_group(text, at)
+            at = _end_of_group(text, at, depth + 1)
         else:
-            at = at + 1 if opener == '"' and text[at] == "'" else _end_of(text, at)
+            at = at + 1 if opener == '"' and text[at] == "'" else _end_of(text, at, depth + 1)
     return at + 1 if at < len(text) else _unclosed(text, start)
 
 
@@ -107,13 +116,15 @@ class Script:
                     self._assign(token[:-1], [word for item in items for word in self._expand(item)])
             elif not _OPERATOR.fullmatch(token) or ("[[" in words and "]]" not in words and token != "\n"):
                 words.append(token)
-                if words[0] == "case" and words[2:] == ["in"]:
-                    self._branches.append([False, not self._is_live, self._joined(words[1])])
+                if len(words) > _MAX_WORDS:
+                    raise InputError(f"a command has more than the limit of {_MAX_WORDS:,} words")
+                if len(words) == 3 and words[::2] == ["case", "in"]:
+                    self._open(self._joined(words[1]))
                     self._expects_pattern, words = True, []
-            elif self._expects_pattern and words != ["esac"]:
+            elif self._expects_pattern and self._branches and words != ["esac"]:
                 if token == ")":
                     patterns = [self._joined(word) for word in words]
-                    self._enter(any(fnmatchcase(self._branches[-1][2], pattern) for pattern in patterns))
+                    self._enter(any(self._matches(self._branches[-1][2], pattern) for pattern in patterns))
                     self._expects_pattern, words = False, []
             else:
                 self._statement(words, before)
@@ -124,27 +135,34 @@ class Script:
     def _is_live(self) -> bool:
         return all(branch[0] for branch in self._branches)
 
+    def _spend(self, characters: int) -> None:
+        self._expanded += characters
+        if self._expanded > _MAX_EXPANDED:
+            raise InputError(
+                f"its variables and patterns expand to over the limit of {_MAX_EXPANDED >> 20} MiB"
+            )
+
+    def _matches(self, word: str, pattern: str) -> bool:
+        if not any(wildcard in pattern for wildcard in "*?["):
+            return word == pattern
+        self._spend((len(word) + len(pattern) + 100) * len(pattern))  # the most work that it can take
+        return fnmatchcase(word, pattern)
+
+    def _open(self, word: str = "") -> None:
+        if len(self._branches) >= MAX_DEPTH:
+            raise InputError(f"its conditions are nested deeper than the limit of {MAX_DEPTH} levels")
+        self._branches.append([False, not self._is_live, word])
+
     def _enter(self, holds: bool) -> None:
         if self._branches:
             branch = self._branches[-1]
             branch[:2] = holds and not branch[1], holds or branch[1]
 
     def _statement(self, words: list[str], before: str) -> None:
-        while words and words[0] in (
-            "if",
-            "elif",
-            "then",
-            "else",
-            "fi",
-            "esac",
-            "do",
-            "{",
-            "export",
-            "local",
-        ):
+        while words and words[0] in _KEYWORDS:
             keyword, *words = words
             if keyword == "if":
-                self._branches.append([False, not self._is_live, ""])
+                self._open()
             elif keyword in ("then", "else"):
                 self._enter(keyword == "else" or bool(self._status))
             elif keyword in ("fi", "esac"):
@@ -177,6 +195,7 @@ class Script:
     def _assign(self, target: str, value: str | list[str]) -> None:
         name = target.rstrip("+=")
         old = self.variables.get(name, []) if target.endswith("+=") else []
+        self._spend(len(old))
         self.variables[name] = old + value if isinstance(value, list) else [" ".join(old) + value]
 
     def _test(self, words: list[str]) -> bool | None:
@@ -191,7 +210,7 @@ class Script:
             case ["-z" | "-n" as test, word]:  # a variable from outside counts as unset
                 return (word in ("", UNKNOWN)) == (test == "-z")
             case [left, "=" | "==" | "!=" as test, right] if UNKNOWN not in left + right:
-                return fnmatchcase(left, right) == (test != "!=")
+                return self._matches(left, right) == (test != "!=")
             case [left, test, right] if test in _COMPARISONS and re.fullmatch(
                 r"\d{1,18} \d{1,18}", f"{left} {right}"
             ):
@@ -218,9 +237,7 @@ class Script:
                 parts.append(piece[1:-1] if piece[0] == "'" else self._substitute(piece[1:-1], False, True))
             else:
                 value = self._value(piece)
-                self._expanded += len(value)
-                if self._expanded > _MAX_EXPANDED:
-                    raise InputError(f"its variables expand to over {_MAX_EXPANDED >> 20} MiB")
+                self._spend(len(value))
                 parts.append(re.sub(r"\s+", _SPLIT, value) if is_split else value)
         return "".join(parts)
 
@@ -255,6 +272,7 @@ class Script:
             return number
 
         try:
-            return str(value(ast.parse(text.strip()[:1000], mode="eval").body))
+            with warnings.catch_warnings(action="ignore"):
+                return str(value(ast.parse(text.strip(), mode="eval").body)) if len(text) < 1000 else UNKNOWN
         except (SyntaxError, ValueError, LookupError, ZeroDivisionError, MemoryError):
             return UNKNOWN

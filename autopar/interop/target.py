@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from autopar.config.job import Job
-from autopar.interop.shapes import config_of, shape_in
+from autopar.interop.shapes import ROPE_KEY, config_of, rope_in, shape_in
 from autopar.modules.families import CHUNKED_LOSS
 from autopar.plan.plan import Plan
 from autopar.plan.workload import Workload
@@ -34,6 +34,19 @@ class Export:
     @cached_property
     def shape(self) -> dict[str, Any]:
         return shape_in(self.config)
+
+    @cached_property
+    def rope(self) -> dict[str, Any]:
+        return rope_in(self.config)
+
+    def refuse_rope(self, settings: dict[str, Any]) -> None:
+        listed = ", ".join(f"{key} {value!r}" for key, value in settings.items())
+        plain = json.dumps({"rope_type": "default", "rope_theta": int(self.rope["rope_theta"])})
+        self.refuse_if(
+            settings,
+            f"the model's rotary {listed}; dropping that changes the model",
+            f"model.config_overrides.{ROPE_KEY}='{plain}'",
+        )
 
     def refuse_if(self, condition: Any, what: str, setting: str) -> None:
         if condition:

@@ -4,6 +4,7 @@ import shlex
 from typing import Any
 
 from autopar.interop.draft import leading
+from autopar.interop.rope import beyond_megatron
 from autopar.interop.target import WSD_DECAY_SHARE, Export
 
 VERSION = "Megatron-LM 0.16"
@@ -62,16 +63,21 @@ def _check_model(export: Export) -> None:
         "mlp_only_layers": getattr(config, "mlp_only_layers", None),
         "decoder_sparse_step": getattr(config, "decoder_sparse_step", 1) != 1,
         "use_sliding_window": getattr(config, "use_sliding_window", False),
+        "router_jitter_noise": getattr(config, "router_jitter_noise", 0),
+        "norm_topk_prob": family == "deepseek_v3" and not config.norm_topk_prob,
     }
+    if family == "gpt2":
+        unusual = {
+            "activation_function": not config.activation_function.startswith("gelu"),
+            "embd_pdrop": config.embd_pdrop != config.resid_pdrop,
+            "scale_attn_weights": not config.scale_attn_weights,
+            "scale_attn_by_inverse_layer_idx": config.scale_attn_by_inverse_layer_idx,
+        }
+    else:
+        export.refuse_rope(beyond_megatron(export.rope, family))
     export.refusals += [
         f"the model's {name} {getattr(config, name, None)!r}" for name, is_so in unusual.items() if is_so
     ]
-    if _rope(export).get("rope_type", "default") not in ("default", "llama3"):
-        export.notes.append("the model's rope scaling is not written; add its arguments to the script")
-
-
-def _rope(export: Export) -> dict[str, Any]:
-    return getattr(export.config, "rope_parameters", None) or {}
 
 
 def write(export: Export) -> str:
@@ -126,8 +132,13 @@ def _model(export: Export) -> _Arguments:
         "attention-backend": export.job.model.attn_implementation == "eager" and "unfused",
     }
     if family == "gpt2":
-        return arguments | {"attention-dropout": config.attn_pdrop, "hidden-dropout": config.resid_pdrop}
-    is_scaled = _rope(export).get("rope_type") == "llama3"
+        return arguments | {
+            "norm-epsilon": config.layer_norm_epsilon,
+            "attention-dropout": config.attn_pdrop,
+            "hidden-dropout": config.resid_pdrop,
+        }
+    rope = export.rope
+    is_scaled, is_yarn = (rope.get("rope_type") == kind for kind in ("llama3", "yarn"))
     window = getattr(config, "sliding_window", None)
     arguments |= {
         "swiglu": True,
@@ -136,7 +147,7 @@ def _model(export: Export) -> _Arguments:
         "position-embedding-type": "rope",
         "rotary-base": int(shape["rope_theta"]),
         "use-rope-scaling": is_scaled,
-        "rope-scaling-factor": is_scaled and _rope(export)["factor"],
+        "rope-scaling-factor": is_scaled and rope["factor"],
         "disable-bias-linear": not getattr(config, "mlp_bias", False),
         "add-qkv-bias": family == "qwen2",
         "qk-layernorm": family in ("qwen3", "qwen3_moe", "deepseek_v3"),
@@ -148,7 +159,10 @@ def _model(export: Export) -> _Arguments:
     if family == "deepseek_v3":
         arguments |= {
             "multi-latent-attention": True,
-            "rope-type": "rope",
+            "rope-type": "yarn" if is_yarn else "rope",
+            "rotary-scaling-factor": is_yarn and rope["factor"],
+            "mscale": rope.get("mscale"),
+            "mscale-all-dim": rope.get("mscale_all_dim"),
             "q-lora-rank": shape["q_lora_rank"],
             "kv-lora-rank": shape["kv_lora_rank"],
             "qk-head-dim": shape["qk_nope_head_dim"],
@@ -240,6 +254,7 @@ def _training(export: Export) -> _Arguments:
         "fp8-format": training.precision == "fp8" and "hybrid",
         "cross-entropy-loss-fusion": True,
         "train-iters": training.steps,
+        "seed": training.seed or None,  # Megatron refuses 0
         "clip-grad": training.max_grad_norm or 0.0,
         "optimizer": optimizer.name.replace("adamw", "adam"),
         "lr": optimizer.lr,

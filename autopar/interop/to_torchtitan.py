@@ -5,6 +5,7 @@ from typing import Any
 
 from autopar.interop.fields import stated
 from autopar.interop.from_torchtitan import SCHEDULES, flavors
+from autopar.interop.rope import beyond_torchtitan
 from autopar.interop.shapes import base_config, shape_in
 from autopar.interop.target import WSD_DECAY_SHARE, Export
 
@@ -13,10 +14,17 @@ ENGINE = "torchtitan"
 _DTYPES = {"bf16": "bfloat16", "fp8": "bfloat16", "fp32": "float32"}
 _CHECKPOINTING = {"none": "None", "selective": "SelectiveAC.Config()", "full": "FullAC.Config()"}
 # These change no weight's shape, or are handled apart.
-_FREE = ("num_hidden_layers", "max_position_embeddings", "num_nextn_predict_layers", "rope_theta")
+_FREE = (
+    "num_hidden_layers",
+    "max_position_embeddings",
+    "num_nextn_predict_layers",
+    "rope_theta",
+    "rope_parameters",
+    "rms_norm_eps",
+)
 _LLAMA_SHAPE = (
     "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size "
-    "tie_word_embeddings rope_theta"
+    "tie_word_embeddings"
 )
 _IMPORTS = """\
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
@@ -28,6 +36,31 @@ from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataLoader
 from torchtitan.models.{family} import model_registry
 from torchtitan.trainer import Trainer
 """
+_WITH_SETTINGS = '''
+
+def _with_settings(model_spec, rms_norm_eps, max_seq_len, rope_parameters):
+    """The job's norm epsilon and rotary settings, which are under Transformers' names."""
+    from dataclasses import replace
+
+    from torchtitan.models.common import RMSNorm
+
+    rope = dict(rope_parameters)
+    scaling = {"default": "none", "llama3": "llama", "yarn": "yarn"}[rope.pop("rope_type")]
+    mscale, _ = rope.pop("mscale", None), rope.pop("mscale_all_dim", None)  # they are equal
+    names = {"rope_theta": "theta", "factor": "scaling_factor"}
+    if scaling == "yarn":
+        rope.setdefault("truncate", True)
+        names |= {"factor": "rope_factor", "original_max_position_embeddings": "original_seq_len"}
+    rope = {names.get(key, key): value for key, value in rope.items()}
+    for layer in model_spec.model.layers:
+        attention = layer.attention
+        attention.rope = replace(attention.rope, scaling=scaling, max_seq_len=max_seq_len, **rope)
+        if mscale:
+            attention.mscale = mscale
+    for _, norm, *_ in model_spec.model.traverse(RMSNorm.Config):
+        norm.eps = rms_norm_eps
+    return model_spec
+'''
 _WITH_LAYERS = '''
 
 def _with_layers(model_spec, layers):
@@ -42,7 +75,7 @@ _LLAMA = '''
 
 def _llama(
     num_hidden_layers, hidden_size, intermediate_size, num_attention_heads, num_key_value_heads,
-    vocab_size, tie_word_embeddings, rope_theta, rope_scaling, converters=(),
+    vocab_size, tie_word_embeddings, converters=(),
 ):
     """A Llama of a size that torchtitan does not register."""
     from torchtitan.models import llama3
@@ -53,9 +86,7 @@ def _llama(
     model.tok_embeddings.embedding_dim = model.lm_head.in_features = hidden_size
     model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = vocab_size
     model.lm_head.param_init = llama3._output_linear_init(hidden_size)
-    rope = llama3.ComplexRoPE.Config(
-        dim=hidden_size // num_attention_heads, max_seq_len=131072, theta=rope_theta, scaling=rope_scaling
-    )
+    rope = llama3.ComplexRoPE.Config(dim=hidden_size // num_attention_heads, max_seq_len=131072)
     model.layers = llama3._build_llama3_layers(
         n_layers=num_hidden_layers, dim=hidden_size, hidden_dim=intermediate_size, rope=rope,
         n_heads=num_attention_heads, n_kv_heads=num_key_value_heads, attn_backend="flex",
@@ -75,6 +106,8 @@ def check(export: Export) -> None:
     if _flavor(export) is None and not _is_plain_llama(export):
         known = "; ".join(f"{family} {', '.join(sizes)}" for family, sizes in flavors().items())
         export.refusals.append(f"this {export.config.model_type} model; it takes any Llama, and {known}")
+    else:
+        export.refuse_rope(beyond_torchtitan(export.rope, export.config.model_type))
     export.refuse_overrides(takes_chunked_loss=True)
     refuse_if(len(set(plan.recompute)) > 1, "recompute that differs by layer", "accelerator.recompute=full")
     refuse_if(
@@ -102,7 +135,7 @@ def check(export: Export) -> None:
 
 def _has_extras(config: Any) -> bool:
     is_biased = config.model_type != "gpt_oss" and getattr(config, "attention_bias", False)
-    extras = ("mlp_bias", "mlp_only_layers", "use_sliding_window")
+    extras = ("attention_dropout", "mlp_bias", "mlp_only_layers", "use_sliding_window")
     return is_biased or any(getattr(config, name, False) for name in extras) or config.hidden_act != "silu"
 
 
@@ -122,7 +155,7 @@ def _flavor(export: Export) -> tuple[str, str, int] | None:
             shape = shape_in(config) | {key: value for key, value in entry.items() if key != "preset"}
             if config.model_type != export.config.model_type or _has_extras(export.config):
                 continue
-            if config.model_type == "llama" and export.shape["rope_theta"] != shape["rope_theta"]:
+            if getattr(config, "sliding_window", None) != getattr(export.config, "sliding_window", None):
                 continue
             # Every layer of this family has experts, so its dense width is unused.
             free = (*_FREE, "intermediate_size") if config.model_type == "qwen3_moe" else _FREE
@@ -148,6 +181,14 @@ def write(export: Export) -> str:
     job, plan = export.job, export.plan
     training, optimizer, graph = job.training, job.optimizer, export.workload.graph
     family, helper, model_spec = _model(export)
+    rope = {key: value for key, value in export.rope.items() if key != "partial_rotary_factor"}
+    model_spec = _call(
+        "_with_settings",
+        model_spec=model_spec,
+        rms_norm_eps=export.config.rms_norm_eps,
+        max_seq_len=training.seq_len,
+        rope_parameters=_call("dict", **{"rope_type": "default"} | rope),
+    )
     loss = _call("CrossEntropyLoss.Config", global_vocab_size=graph.vocab_size)
     passes = plan.micro_batches(training.global_batch_size) if plan.pp_size > 1 else 1
     config = _call(
@@ -191,7 +232,8 @@ def write(export: Export) -> str:
         "Set hf_assets_path, dataloader and checkpoint, then train with --module THIS_MODULE --config plan.",
     )
     body = textwrap.indent(f"return {config}\n", "    ")
-    return f"{header}{_IMPORTS.format(family=family)}{helper}\n\ndef plan() -> Trainer.Config:\n{body}"
+    preamble = _IMPORTS.format(family=family) + helper + _WITH_SETTINGS
+    return f"{header}{preamble}\n\ndef plan() -> Trainer.Config:\n{body}"
 
 
 def _model(export: Export) -> tuple[str, str, _Code]:
@@ -207,8 +249,7 @@ def _model(export: Export) -> tuple[str, str, _Code]:
         converters = _Code(f"[{converter}]")
     if (found := _flavor(export)) is None:
         shape = {key: export.shape[key] for key in _LLAMA_SHAPE.split()}
-        scaling = "llama" if export.config.rope_parameters.get("rope_type") == "llama3" else "none"
-        return "llama3", _LLAMA, _call("_llama", **shape, rope_scaling=scaling, converters=converters)
+        return "llama3", _LLAMA, _call("_llama", **shape, converters=converters)
     family, flavor, depth = found
     registered = _call("model_registry", flavor, converters=converters)
     if (layers := export.shape["num_hidden_layers"]) == depth:

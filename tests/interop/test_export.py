@@ -1,6 +1,8 @@
 import ast
 import json
 import random
+import re
+import shlex
 import subprocess
 from dataclasses import replace
 
@@ -8,9 +10,12 @@ import pytest
 import yaml
 
 import autopar
+from autopar.config.loading import load_job
 from autopar.errors import InputError
 from autopar.interop.exporting import EXPORTERS, export_job
-from autopar.interop.importing import import_job
+from autopar.interop.importing import import_job, read_job
+from autopar.interop.rope import beyond_megatron, beyond_torchtitan
+from autopar.interop.shapes import config_of
 from autopar.plan.plan import plan_of
 from autopar.plan.workload import workload_of
 from tests.helpers import job, tiny
@@ -87,6 +92,55 @@ def test_export_then_import_gives_the_same_plan_and_price(target, source, tmp_pa
 def test_models_and_options_come_back(target, source, sections, tmp_path):
     original = job(source, engine=target, **sections)
     assert priced(round_trip(original, target, tmp_path)) == priced(original)
+
+
+YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 0.7, "mscale_all_dim": 0.7}
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 8192}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def with_rope(source, rope):
+    return job(source, model={"config_overrides": {"rope_scaling": {"rope_theta": 5e4} | rope}})
+
+
+@pytest.mark.parametrize(
+    ("target", "source", "rope"),
+    [
+        ("megatron", tiny("deepseek_v3"), YARN),
+        ("megatron", "tiny-llama", LLAMA3),
+        ("torchtitan", "tiny-llama", LLAMA3),
+    ],
+)
+def test_rotary_settings_and_the_norms_epsilon_come_back(target, source, rope, tmp_path):
+    original = with_rope(source, rope)
+    (tmp_path / "export").write_text(export_job(original, target).text)
+    before, after = (config_of(each.model) for each in (original, read_job(tmp_path / "export").job))
+    assert after.rope_parameters == {"rope_theta": 5e4} | rope
+    assert after.rms_norm_eps == before.rms_norm_eps
+
+
+@pytest.mark.parametrize("target", ["megatron", "torchtitan"])
+def test_rotary_scaling_that_a_target_lacks_is_refused(target):
+    scaled = with_rope("tiny-llama", {"rope_type": "linear", "factor": 2.0})
+    with pytest.raises(InputError, match="rotary rope_type 'linear'") as refused:
+        export_job(scaled, target)
+    way_out = shlex.split(re.search(r"\(--set (.*)\)", str(refused.value))[1])
+    assert export_job(load_job(scaled.to_dict(), way_out), target).text
+
+
+@pytest.mark.parametrize(
+    ("beyond", "family", "rope", "setting"),
+    [
+        (beyond_megatron, "llama", LLAMA3, {"high_freq_factor": 2.0}),
+        (beyond_megatron, "llama", LLAMA3, {"rope_theta": 0.5}),
+        (beyond_megatron, "deepseek_v3", YARN, {"beta_fast": 1.0}),
+        (beyond_torchtitan, "deepseek_v3", YARN, {"attention_factor": 2.0}),
+        (beyond_torchtitan, "qwen3", {}, {"partial_rotary_factor": 0.5}),
+    ],
+)
+def test_a_rotary_setting_that_a_target_fixes_is_named(beyond, family, rope, setting):
+    assert beyond({"rope_theta": 5e4} | rope | setting, family) == setting
 
 
 @pytest.mark.parametrize("layers", [30, 61, 94, 126])

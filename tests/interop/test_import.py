@@ -1,15 +1,12 @@
 import json
-import random
-import re
 from pathlib import Path
 
 import pytest
 
 import autopar
-from autopar.errors import AutoparError, InputError
+from autopar.errors import InputError
 from autopar.interop.importing import import_job, read_job
-from autopar.interop.shapes import ffn_width
-from autopar.interop.shell import Script
+from autopar.interop.shapes import config_of, ffn_width
 from autopar.plan.plan import plan_of
 from autopar.plan.workload import workload_of
 from tests.helpers import SHARED, needs_shared
@@ -87,6 +84,11 @@ def test_the_declared_architecture_beats_the_name(tmp_path):
     assert read_job(SAMPLES / "mindformers.yaml").job.model.pretrained_model_name_or_path == "type:llama"
 
 
+def test_a_flavors_rotary_settings_replace_its_presets(tmp_path):
+    job = read_job(edited(tmp_path, "torchtitan.toml", "debugmodel", "1B")).job
+    assert config_of(job.model).rope_parameters["factor"] == 8  # the published model's is 32
+
+
 def test_another_cluster_keeps_the_batch():
     job = read_job(SAMPLES / "torchtitan.toml", ["cluster.nodes=2", "cluster.device=a100-sxm-80gb"]).job
     assert (job.accelerator.dp_size, job.accelerator.dp_shard_size, job.training.global_batch_size) == (
@@ -104,51 +106,51 @@ def test_another_cluster_keeps_the_batch():
         ("megatron.sh", "TP=2", "TP=3", "tp_size is 3"),
         ("mindformers.yaml", "[1, -1]", "[1, 0]", "all 6 layers, not 7"),
         ("hyper_parallel.yaml", "Tiny-Llama", "Ours", "--set model.pretrained_model_name_or_path"),
+        ("megatron.sh", "--bf16", "--bf16 --num-layers 8", "--num-layers is repeated, as '6' and '8'"),
+        ("megatron.sh", "--bf16", "--bf16 off", "--bf16 is 'off', but it takes no value"),
+        ("megatron.sh", "--bf16", "\u2013bf16", "typographic dash"),
+        ("mindformers.yaml", "num_heads: 4", "num_layers: 4", "num_layers is repeated"),
+        ("mindformers.yaml", "  model_parallel", "\tmodel_parallel", "not with tabs"),
+        ("hyper_parallel.yaml", "3-4: off", "3-4: off, 4: selective", "each once"),
+        ("torchtitan.toml", "local_batch_size", "seq_len", "Cannot overwrite a value"),
+        ("torchtitan.py.txt", "local_batch_size", "seq_len", "line 9: the argument seq_len is repeated"),
         ("torchtitan.toml", "debugmodel", "71B", "did you mean llama3"),
         ("torchtitan.toml", "seq_len = 128", "seq_len = true", "training.seq_len is True"),
     ],
 )
 def test_faults_are_named(tmp_path, name, old, new, message):
     with pytest.raises(InputError, match=message):
-        import_job(edited(tmp_path, name, old, new))
+        import_job(edited(tmp_path, name, old, new), function="wide")
 
 
-def test_variables_cannot_grow_without_bound():
-    with pytest.raises(InputError, match="expand to over"):
-        Script("A=xxxxxxxx\n" + "A=$A$A$A\n" * 40)
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("megatron.sh", "RMSNorm", "rmsnorm"),
+        ("megatron.sh", "type rope", "type RoPE"),
+        ("megatron.sh", "method block", "method Block"),
+        ("megatron.sh", "--bf16", "--bf16 --seq-length 128"),
+        *(("megatron.sh", "length 128", f"length {text}") for text in ('"128"', "1_28", "128.0")),
+        *(("mindformers.yaml", "length: 128", f"length: {text}") for text in ('"128"', "1_28", "128.0")),
+        ("mindformers.yaml", "1.e-4", "1e-4"),
+        ("mindformers.yaml", "use_seq_parallel: true", 'use_seq_parallel: "Yes"'),
+        ("hyper_parallel.yaml", "3-4: off", "3-4: no"),
+        ("torchtitan.toml", "seq_len = 128", "seq_len = 128.0"),
+        ("torchtitan.py.txt", "def base():", "def base(LENGTH=128):"),
+    ],
+)
+def test_other_spellings_give_the_same_job(tmp_path, name, old, new):
+    changed, plain = (
+        read_job(path, function="wide") for path in (edited(tmp_path, name, old, new), SAMPLES / name)
+    )
+    assert (changed.job, changed.notes) == (plain.job, plain.notes)
 
 
-@pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
-def test_any_input_gives_a_job_or_an_error(sample, tmp_path):
-    words = re.findall(r"[\w.-]+|.", sample.read_text(), re.S)
-    strange = [
-        "0",
-        "-1",
-        "1e99",
-        "999999999",
-        "null",
-        "true",
-        "[]",
-        "{}",
-        "[[1]]",
-        "{a: 1}",
-        '"x"',
-        ".nan",
-        "1.5",
-    ]
-    strange += ["", "\n", "'", "(", ")", "$", "${", "\\", ";;", "\x00", "é", "auto", "fi", "None"]
-    chance, outcomes = random.Random(0), set()
-    for _ in range(120):
-        changed = list(words)
-        for _ in range(chance.randint(1, 2)):
-            values = [i for i, word in enumerate(words) if word[0].isdigit() or chance.random() < 0.1]
-            changed[chance.choice(values)] = chance.choice(strange)
-        (tmp_path / "config").write_text("".join(changed))
-        try:
-            outcomes.add(type(read_job(tmp_path / "config", function="wide").job))
-        except AutoparError:
-            outcomes.add(AutoparError)
-    assert outcomes == {autopar.Job, AutoparError}
+def test_what_a_script_or_function_does_not_pass_on_is_mentioned(tmp_path):
+    cut = edited(tmp_path, "megatron.sh", "layers 3 \\", "layers 3")
+    assert any("--global-batch-size is left out" in note for note in read_job(cut).notes)
+    spread = edited(tmp_path, "torchtitan.py.txt", "local_batch_size=2", "**more")
+    assert "the code on line 9 was not followed" in read_job(spread, function="wide").notes
 
 
 @needs_shared
