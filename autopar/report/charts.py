@@ -11,24 +11,33 @@ Figure = dict[str, Any]
 
 _BLUE, _ORANGE, _GREEN, _RED, _GREY = "#3b6fb6", "#e58a2e", "#4a9c6d", "#cf4f4f", "#c3c9d1"
 _PART_COLORS = {
-    **{"dp": _ORANGE, "tp": _RED, "cp": "#d982b5", "ep": "#8a63b8", "pp": "#96694f"},
-    **{
-        "bubble": _GREY,
-        "recompute": "#e6c445",
-        "optimizer": _GREEN,
-        "launch": "#6b7480",
-        "stragglers": "#a3785b",
-    },
-    **{"optimizer_states": _GREEN, "activations": _ORANGE, "logits": _RED, "buffers": "#8a63b8"},
+    "dp": _ORANGE,
+    "tp": _RED,
+    "cp": "#d982b5",
+    "ep": "#8a63b8",
+    "pp": "#96694f",
+    "bubble": _GREY,
+    "recompute": "#e6c445",
+    "optimizer": _GREEN,
+    "launch": "#6b7480",
+    "stragglers": "#a9b83f",
+    "optimizer_states": _GREEN,
+    "activations": _ORANGE,
+    "logits": _RED,
+    "buffers": "#8a63b8",
     "allocator_slack": _GREY,
 }
 _WORK_COLORS = ("#27497c", _BLUE, "#7fa8db", "#58b5c0", "#b5d0ee", "#2b7f8a")  # for the other parts, in order
 _EVENT_COLORS = {
-    **{"forward": "#7fa8db", "backward": "#27497c", "input_gradient": "#27497c"},
-    **{"weight_gradient": _ORANGE, "update": _GREEN},
+    "forward": "#7fa8db",
+    "backward": "#27497c",
+    "input_gradient": "#27497c",
+    "weight_gradient": _ORANGE,
+    "update": _GREEN,
 }
 _MOST_EVENTS, _MOST_EVENTS_A_RANK = 6000, 120  # beyond either, the middle of the step is left out
 _MOST_LABELS = 16
+_LEGEND_HEIGHT = 50  # pixels for a breakdown's further rows of parts
 
 
 def stacked(rows: list[dict[str, float]], labels: list[str], unit: str, limit: float | None = None) -> Figure:
@@ -49,7 +58,7 @@ def stacked(rows: list[dict[str, float]], labels: list[str], unit: str, limit: f
         if any(row[part] for row in rows)
     ]
     axes = {"xaxis": _axis(unit), "yaxis": _rows_axis(), "barmode": "stack", "bargap": 0.3}
-    return _figure(bars, _height(len(rows)) + 20, axes | _limit(limit))
+    return _figure(bars, _height(len(rows)) + _LEGEND_HEIGHT, axes | _limit(limit))
 
 
 def trials(found: Findings) -> Figure:
@@ -64,9 +73,8 @@ def trials(found: Findings) -> Figure:
         "marker": {"color": _BLUE, "opacity": 0.55, "size": 8 if len(found.trials) < 1000 else 4},
         "hovertemplate": "%{text}<br>%{y:.4g} s, %{x:.4g} GiB<extra></extra>",
     }
-    marks = [_mark("winner", winner, "star", _ORANGE)]
-    if found.baseline:
-        marks.append(_mark("plain FSDP", found.baseline.estimate, "diamond", _GREY))
+    marks = [_mark("plain FSDP", found.baseline.estimate, "diamond", _GREY)] if found.baseline else []
+    marks.append(_mark("winner", winner, "star", _ORANGE))  # last, so that nothing covers it
     is_wide = max((trial.step_time_s for trial in found.trials), default=0) > 10 * winner.step_time_s
     axes = {
         "xaxis": _axis("peak GiB"),

@@ -42,14 +42,13 @@ def render(found: Findings) -> str:
     timeline, is_cut = charts.timeline(simulate(workload, plan), plan.pp_size)
     winner_key = plan_key(found.winner.job)
     rivals = [rival for rival in found.best if plan_key(rival.job) != winner_key]
-    others = {"the next plan": rivals[0] if rivals else None, "plain FSDP": found.baseline}
-    others = {name: other for name, other in others.items() if other and plan_key(other.job) != winner_key}
+    is_baseline = found.baseline is not None and plan_key(found.baseline.job) == winner_key
+    baseline = None if is_baseline else found.baseline
+    others = {"the next plan": rivals[0] if rivals else None, "plain FSDP": baseline}
     ranked = [(str(number), one) for number, one in enumerate([found.winner, *rivals], 1)]
-    ranked += [("FSDP", found.baseline)] if found.baseline else []
-    labels, memory = (
-        charts.rank_labels(plan.pp_size),
-        [stage.memory_breakdown_gib for stage in estimate.stages],
-    )
+    ranked += [("FSDP", baseline)] if baseline else []
+    labels = charts.rank_labels(plan.pp_size)
+    memory = [stage.memory_breakdown_gib for stage in estimate.stages]
     figures = {
         "time": charts.stacked(rank_times_s(workload, plan), labels, "seconds"),
         "memory": charts.stacked(memory, labels, "GiB", estimate.usable_memory_gib),
@@ -80,6 +79,7 @@ def render(found: Findings) -> str:
         ],
         ranked=ranked,
         describe=describe,
+        is_baseline=is_baseline,
         is_cut=is_cut,
         axes=_axes(workload, plan),
         nodes=_nodes(workload, plan),

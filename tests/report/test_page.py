@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -93,6 +94,12 @@ def test_trials_carry_their_plans_prices(tmp_path):
     points = [(trial.step_time_s, trial.peak_memory_gib) for trial in found.trials]
     for plan in searched.plans:
         assert pytest.approx((plan.estimate.step_time_s, plan.estimate.peak_memory_gib)) in points
+
+
+def test_a_winner_that_is_plain_fsdp_is_listed_once():
+    found = findings_of(job(accelerator={"pp_size": 1, "cp_size": 1}), None, "memory")
+    text = Page(render(replace(found, winner=found.baseline, best=[found.baseline]))).text
+    assert "The winner is plain FSDP." in text and text.count("FSDP") == 1
 
 
 def test_a_page_of_16384_devices_stays_small():
