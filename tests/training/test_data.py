@@ -150,6 +150,9 @@ def test_files_as_people_save_them(tmp_path, encoding):
         (b'{"input_ids": [1, true]}', "whole numbers"),
         (b'{"input_ids": [1, NaN]}', "whole numbers"),
         (b'{"input_ids": [1, 2], "labels": [1]}', "labels has 1 items"),
+        (b'{"input_ids": [1, 2], "Labels": [-100, 2]}', "has Labels, which is not read"),
+        (b'{"input_ids": [1, 2], "completion_mask": [0, 1]}', "has completion_mask, which is not read"),
+        (json.dumps({"messages": [*CHAT, {"role": "asistant", "content": "a"}]}).encode(), "mean assistant"),
         (b'{"messages": [{"content": "a"}]}', "message 1 needs a role"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "nothing to learn"),
         (json.dumps({"messages": CHAT}).encode(), "no chat template"),
@@ -248,6 +251,8 @@ def test_datasets_sources_give_the_same_rows(tmp_path, monkeypatch):
     assert firsts(held_out, [0]) == [5, 6, 7, 8]
     with pytest.raises(InputError, match="nope"):
         batches_of(dataset=str(tmp_path / "folder"), split="nope")
+    with pytest.raises(InputError, match="row 1 has loss_mask"):
+        batches_of(dataset=written(tmp_path / "masked.jsonl", [{"input_ids": [1, 2], "loss_mask": [0, 1]}]))
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"pip install 'autopar\[datasets\]'"):
+    with pytest.raises(InputError, match="pip install datasets"):
         batches_of(dataset=path)

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable
+from difflib import get_close_matches
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from autopar.errors import InputError, one_line
 
+_ROLES = ("system", "user", "assistant")
 _STAND_IN = "\ue000reply\ue001"  # private-use characters, which no template changes
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
@@ -44,6 +47,10 @@ def _checked(messages: Any, where: str) -> _Messages:
         | {"role": message["role"].strip().lower()}
         for message in messages
     ]
+    # Templates have roles of their own, but would also take a misspelt one, or drop its message.
+    for role in (message["role"] for message in messages if message["role"] not in _ROLES):
+        if near := get_close_matches(normalize("NFKC", role), _ROLES, n=1, cutoff=0.85):
+            raise InputError(f"{where}: a message has the role {role!r}; did you mean {near[0]}?")
     if not any(message["role"] == "assistant" for message in messages):
         raise InputError(f"{where}: no message has the role assistant, so there is nothing to learn")
     return messages

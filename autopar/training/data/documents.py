@@ -8,7 +8,7 @@ import numpy as np
 from autopar.errors import InputError, one_line
 from autopar.parallel.batch import IGNORED
 from autopar.training.data.chat import chat_tokens
-from autopar.training.data.sources import Rows
+from autopar.training.data.sources import Rows, may_mask
 from autopar.training.data.tokenizer import JobTokenizer
 
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 1 << 20  # a tokenizer spreads a list over the cores
@@ -88,12 +88,23 @@ def _from_ids(row: dict[str, Any], where: str, vocab_size: int) -> np.ndarray:
     ids = labels = _numbers(row, "input_ids", where, expected, vocab_size)
     if row.get("labels") is not None:
         labels = _numbers(row, "labels", where, f"{expected}, or {IGNORED}", vocab_size, IGNORED)
+    else:
+        _refuse_other_masks(row, where)
     document = np.stack([ids, labels])
     if row.get("attention_mask") is not None:
         document = document[:, _numbers(row, "attention_mask", where, "0 and 1", 2) == 1]
     if not document.size:
         raise InputError(f"{where}: input_ids has no tokens; remove the row")
     return document
+
+
+def _refuse_other_masks(row: dict[str, Any], where: str) -> None:
+    for key, value in row.items():
+        if key != "attention_mask" and may_mask(key) and isinstance(value, list):
+            raise InputError(
+                f"{where} has {key}, which is not read, so every token would be learned; "
+                f"remove it, or give labels, where {IGNORED} masks a token"
+            )
 
 
 def _numbers(

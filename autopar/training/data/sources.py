@@ -27,6 +27,11 @@ class Source:
     rows: Callable[[], Rows]
 
 
+def may_mask(key: str) -> bool:
+    """Whether a column's name suggests that it says which tokens are learned."""
+    return key != "special_tokens_mask" and any(word in key.lower() for word in ("label", "mask"))
+
+
 def source_for(data: DataSection, validation: bool) -> Source | None:
     if validation and not data.has_validation:
         raise InputError("validation needs rows; state data.validation_path or data.validation_split")
@@ -103,7 +108,7 @@ def _dataset(data: DataSection, split: str | None) -> Source:
     try:
         import datasets
     except ImportError:
-        raise InputError("data.dataset needs the datasets library: pip install 'autopar[datasets]'") from None
+        raise InputError("data.dataset needs the datasets library: pip install datasets") from None
     try:
         rows = _load(datasets, data, split)
     except InputError:
@@ -115,8 +120,9 @@ def _dataset(data: DataSection, split: str | None) -> Source:
     name = " ".join(filter(None, (data.dataset, data.dataset_config, split and f"({split})")))
     files = [(each["filename"], _stamp(Path(each["filename"]), "data.dataset")) for each in rows.cache_files]
     # Other columns may hold images or sound, which cost time to decode.
-    wanted = {"text", "messages", "tools", "input_ids", "labels", "attention_mask"} & set(rows.column_names)
-    rows = rows.select_columns(sorted(wanted)) if wanted - {"labels"} else rows
+    if wanted := [key for key in rows.column_names if key in ("text", "messages", "tools", "input_ids")]:
+        masks = filter(may_mask, rows.column_names if "input_ids" in wanted else ())
+        rows = rows.select_columns([*wanted, *masks])
     return Source(name, files, lambda: ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1)))
 
 
