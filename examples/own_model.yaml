@@ -1,5 +1,4 @@
-# scripts/autopar verify examples/own_model.yaml
-# scripts/autopar train examples/own_model.yaml
+# docs/models.md has the commands that train it.
 model: {name: own-model, module: own_model.py}
 cluster: {device: cpu, devices_per_node: 4}
 training: {seq_len: 32, global_batch_size: 8, micro_batch_size: 2, precision: fp32, steps: 20}

@@ -71,12 +71,9 @@ def with_handlers(
 
 def build_parallel_model(job: Job, blueprint: Blueprint) -> "ParallelModel":
     """This rank's part of the model, without weights. Every rank calls it."""
-    import torch.distributed as dist
-
     from autopar.parallel import apply
 
-    if not dist.is_initialized():
-        apply._join_launcher(job)
+    apply.join_launcher(job)
     return apply.build_parallel_model(job, blueprint)
 
 

@@ -7,6 +7,7 @@ placements at its edges, say that it works on the whole hidden state or on a sha
 import inspect
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import product
 from math import gcd
 from typing import Any
 
@@ -16,7 +17,7 @@ from autopar.config.overrides import BOUNDARIES
 from autopar.errors import InputError, suggest
 from autopar.graph.records import Parameter
 from autopar.models.anatomy import is_linear, output_dim
-from autopar.models.blocks import Block, Split, is_within, join, relative
+from autopar.models.blocks import Block, Split, is_within, join, relative, sharded_dim
 from autopar.models.experts import is_experts
 from autopar.models.localize import read_attr
 from autopar.modules.matching import Matched, parameters_named
@@ -37,30 +38,43 @@ class Placements:
     stored: dict[str, str] = field(default_factory=dict)  # by parameter name
 
     def __post_init__(self) -> None:
-        for path, found in self.matched.items():
-            for glob, by_axis in found.fields["params"].items():
-                self._read_params(path, glob, by_axis)
-
-    def _read_params(self, path: str, glob: str, by_axis: dict[str, str]) -> None:
-        module = self.model.get_submodule(path)
-        own = dict(module.named_parameters())
-        names = parameters_named(module, glob)
-        if not names:
-            raise InputError(f"an override's params name {glob!r}, which {path} lacks; {suggest(glob, own)}")
-        for name, (axis, placement) in ((name, item) for name in names for item in by_axis.items()):
-            where = f"an override places {join(path, name)} as {placement} on {axis}"
-            placement = _positive(placement, own[name].ndim, where)
-            is_expert = is_experts(module.get_submodule(name.rpartition(".")[0]))
+        for (name, axis), placement in self._stated_params().items():
+            where = f"an override places {name} as {placement} on {axis}"
+            is_expert = is_experts(self.model.get_submodule(name.rpartition(".")[0]))
             if placement == PARTIAL:
                 raise InputError(f"{where}, but a parameter is never a partial sum; shard or replicate it")
             if axis == "tp":
-                self.stored[join(path, name)] = placement
+                self.stored[name] = placement
             elif axis == "ep" and is_expert and placement == REPLICATE:
                 self.refusals["ep"] = where
             elif placement != ("shard(0)" if axis == "ep" and is_expert else REPLICATE):
                 raise InputError(
                     f"{where}; only experts lie on ep, by dim 0, and zero_stage shards over dp and cp"
                 )
+
+    def _stated_params(self) -> dict[tuple[str, str], str]:
+        """By parameter and axis. The later entry wins; the globs of one entry have no order."""
+        stated = [(path, *item) for path, found in self.matched.items() for item in found.params]
+        placements: dict[tuple[str, str], str] = {}
+        globs: dict[tuple[int, str, str], str] = {}
+        for path, entry, glob, by_axis in sorted(stated, key=lambda item: item[1]):
+            for name, (axis, written) in product(self._parameters_named(path, glob), by_axis.items()):
+                where = f"an override places {name} as {written} on {axis}"
+                placement = _positive(written, self.model.get_parameter(name).ndim, where)
+                if (other := globs.get((entry, name, axis))) and placements[name, axis] != placement:
+                    raise InputError(
+                        f"{where} by params {glob!r}, and as {placements[name, axis]} by {other!r}; "
+                        "move the one that should win to a later entry"
+                    )
+                placements[name, axis], globs[entry, name, axis] = placement, glob
+        return placements
+
+    def _parameters_named(self, path: str, glob: str) -> list[str]:
+        module = self.model.get_submodule(path)
+        if names := parameters_named(module, glob):
+            return [join(path, name) for name in names]
+        own = dict(module.named_parameters())
+        raise InputError(f"an override's params name {glob!r}, which {path} lacks; {suggest(glob, own)}")
 
     def with_storage(self, prefix: str, parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
         def placed(parameter: Parameter) -> Parameter:
@@ -168,7 +182,7 @@ class Placements:
         stated = (
             (name, self.stored.get(join(path, name), REPLICATE)) for name, _ in module.named_parameters()
         )
-        dims = {name: int(placement[6:-1]) for name, placement in stated if placement != REPLICATE}
+        dims = {name: dim for name, placement in stated if (dim := sharded_dim(placement)) is not None}
         outputs = []
         for name, child in ((name, child) for name, child in module.named_modules() if is_linear(child)):
             if dims.get(join(name, "weight")) == 1 - output_dim(child):
@@ -283,9 +297,8 @@ def _whole(block: Block) -> Block:
 
 
 def _positive(placement: str, dims: int, where: str) -> str:
-    if not placement.startswith("shard"):
+    if (dim := sharded_dim(placement)) is None:
         return placement
-    dim = int(placement[6:-1])
     if not -dims <= dim < dims:
         raise InputError(f"{where}, but it has only {dims} dims")
     return f"shard({dim % dims})"

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from math import prod
 
-from autopar.models.blocks import Block, Split
+from autopar.models.blocks import Block, Split, sharded_dim
 
 # A figure for a micro-batch of b sequences of s tokens: c0 + c1 s + c2 b s + c3 b s^2.
 Curve = tuple[float, float, float, float]
@@ -33,7 +33,7 @@ class Parameter:
     @property
     def stored_dim(self) -> int | None:
         """Where an override shards it, to be gathered for each use."""
-        return int(self.storage[6:-1]) if self.storage.startswith("shard") else None
+        return sharded_dim(self.storage)
 
     @property
     def size(self) -> int:

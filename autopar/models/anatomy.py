@@ -13,6 +13,12 @@ from autopar.models.blocks import is_within, join
 from autopar.models.build import is_transformers
 
 
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and buffer, under each of its names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return parameters | dict(model.named_buffers(remove_duplicate=False))
+
+
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
     """Every layer by its path: the members of the outermost containers that hold matrices."""
     for containers, needs_parts in (

@@ -17,12 +17,6 @@ class Segment:
     units: int
     shared: bool = False
 
-    def ways(self, ranks: int) -> int:
-        return min(ranks, self.units) if self.shared else ranks
-
-    def allows(self, ranks: int) -> bool:
-        return self.units % ranks == 0 or (self.shared and ranks % self.units == 0)
-
 
 @dataclass(frozen=True)
 class Split:
@@ -33,29 +27,8 @@ class Split:
 
     @classmethod
     def plain(cls, dim: int, size: int, units: int) -> "Split":
+        """A split of one segment."""
         return cls(dim, (Segment(size, units),))
-
-    def is_disjoint(self, ranks: int) -> bool:
-        return all(segment.ways(ranks) == ranks for segment in self.segments)
-
-    def local_size(self, ranks: int) -> int:
-        """On the first rank: a vocabulary that does not divide leaves the last ones less."""
-        return sum(-(-segment.size // segment.ways(ranks)) for segment in self.segments)
-
-    def spans(self, rank: int, ranks: int) -> list[tuple[int, int]]:
-        """The start and length of each of the rank's parts."""
-        spans, start = [], 0
-        for segment in self.segments:
-            ways = segment.ways(ranks)
-            length = -(-segment.size // ways)
-            offset = min(rank * ways // ranks * length, segment.size)
-            spans.append((start + offset, min(length, segment.size - offset)))
-            start += segment.size
-        return spans
-
-    def divided(self, ranks: int) -> "Split":
-        """The split of one rank's part."""
-        return Split(self.dim, tuple(Segment(s.size // ranks, s.units // ranks) for s in self.segments))
 
 
 @dataclass(frozen=True)
@@ -95,7 +68,7 @@ class Block:
         segments = [segment for split in self.splits.values() for segment in split.segments]
         counts = (self.heads, *self.divided_counts)
         return all(count % ranks == 0 for count in counts) and all(
-            segment.allows(ranks) for segment in segments
+            s.units % ranks == 0 or (s.shared and ranks % s.units == 0) for s in segments
         )
 
     @property
@@ -103,6 +76,28 @@ class Block:
         """Every legal number of ranks divides this."""
         counts = [s.units for split in self.splits.values() for s in split.segments if not s.shared]
         return reduce(gcd, (*counts, *self.divided_counts), self.heads)
+
+
+def spans_of(split: Split, rank: int, ranks: int) -> list[tuple[int, int]]:
+    """The start and length of each of the rank's parts. An uneven vocabulary leaves the last ranks less."""
+    spans, start = [], 0
+    for segment in split.segments:
+        ways = min(ranks, segment.units) if segment.shared else ranks
+        length = -(-segment.size // ways)
+        offset = min(rank * ways // ranks * length, segment.size)
+        spans.append((start + offset, min(length, segment.size - offset)))
+        start += segment.size
+    return spans
+
+
+def divided(split: Split, ranks: int) -> Split:
+    """The split of one rank's part."""
+    return Split(split.dim, tuple(Segment(s.size // ranks, s.units // ranks) for s in split.segments))
+
+
+def sharded_dim(placement: str) -> int | None:
+    """The N of `shard(N)`."""
+    return int(placement[len("shard(") : -1]) if placement.startswith("shard") else None
 
 
 def join(*parts: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.models.blocks import Block, Split
+from autopar.models.blocks import Block, Split, spans_of
 from autopar.models.rules import rules
 
 
@@ -35,5 +35,5 @@ def divide_attrs(module: Any, block: Block, ranks: int) -> None:
 
 
 def local_part(tensor: Tensor, split: Split, rank: int, ranks: int) -> Tensor:
-    parts = [tensor.narrow(split.dim, start, length) for start, length in split.spans(rank, ranks)]
+    parts = [tensor.narrow(split.dim, start, length) for start, length in spans_of(split, rank, ranks)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, split.dim)

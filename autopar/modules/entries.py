@@ -1,6 +1,7 @@
 """Which of a job's overrides are in force, and their replacements, bound to the job's dtype schemes."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from autopar.config.job import Job, folder_of
 from autopar.config.overrides import TARGET_KEY, PlanOverride
@@ -9,6 +10,7 @@ from autopar.modules.families import LINEAR, is_built_in
 from autopar.modules.targets import SCHEME_KEY, ReplacementTarget
 
 PLAN_CONDITIONS = ("cp", "ep", "sequence_parallel")
+_SELECTION = {"match", "module_type", "exact_type"}
 Entries = tuple[PlanOverride, ...]
 
 
@@ -32,6 +34,7 @@ def stated_conditions(job: Job) -> dict[str, bool]:
 
 
 def entries_in_force(job: Job, conditions: Mapping[str, bool]) -> Entries:
+    """An entry whose `when` does not hold keeps only its selection: it does nothing, but must still match."""
     is_fp8 = job.training.precision == "fp8"
     holds: dict[str | None, bool] = {
         None: True,
@@ -41,7 +44,16 @@ def entries_in_force(job: Job, conditions: Mapping[str, bool]) -> Entries:
     implied = (
         [PlanOverride(match="*", replace_module={TARGET_KEY: LINEAR, SCHEME_KEY: "fp8"})] if is_fp8 else []
     )
-    return (*implied, *(entry for entry in job.plan_overrides if holds[entry.when]))
+    stated = (
+        entry if holds[entry.when] else PlanOverride(**entry.model_dump(include=_SELECTION))
+        for entry in job.plan_overrides
+    )
+    return (*implied, *stated)
+
+
+def effects_of(entry: PlanOverride) -> dict[str, Any]:
+    """The stated fields that act on the modules that the entry selects."""
+    return {key: value for key, value in entry if value is not None and key not in (*_SELECTION, "when")}
 
 
 def replacement_of(job: Job, entry: PlanOverride) -> ReplacementTarget | None:

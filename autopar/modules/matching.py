@@ -14,13 +14,12 @@ from autopar.models.experts import is_experts
 from autopar.models.localize import read_attr
 from autopar.models.rules import rules
 from autopar.modules import families
-from autopar.modules.entries import Entries, NoMatchError, replacement_of
+from autopar.modules.entries import Entries, NoMatchError, effects_of, replacement_of
 from autopar.modules.fused import fusable_names
 from autopar.modules.linear import FLOAT8_ALIGNMENT
 from autopar.modules.targets import ReplacementTarget
 from autopar.modules.wrapping import find_inner
 
-_SELECTING = {"match", "when", "module_type", "exact_type"}
 _SUITED = {
     families.LINEAR: f"a layer's linear (for float8, with widths that {FLOAT8_ALIGNMENT} divides)",
     families.EXPERTS: "a module of stacked experts",
@@ -34,12 +33,12 @@ class Matched:
     """All that the overrides state about one module."""
 
     fields: dict[str, Any] = field(default_factory=dict)
+    params: list[tuple[int, str, dict[Any, str]]] = field(default_factory=list)  # entry, glob, placements
     replacement: ReplacementTarget | None = None
     wrappers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
 
     def add(self, entry: PlanOverride, replacement: ReplacementTarget | None) -> None:
-        stated = {key: value for key, value in entry if value is not None and key not in _SELECTING}
-        self.fields |= stated | {"params": self.fields.get("params", {}) | (entry.params or {})}
+        self.fields |= {key: value for key, value in effects_of(entry).items() if key != "params"}
         self.replacement = replacement or self.replacement
         if entry.inner_target and entry.inner_wrapper:
             self.wrappers.append((entry.inner_target, entry.inner_wrapper))
@@ -50,17 +49,17 @@ class Matched:
 
 def match_modules(model: nn.Module, job: Job, entries: Entries) -> dict[str, Matched]:
     matched: dict[str, Matched] = {}
-    for entry, paths in zip(entries, paths_by_entry(model, job, entries), strict=True):
-        replacement, modules = replacement_of(job, entry), [model.get_submodule(path) for path in paths]
-        # A name in `params` need not be in every module, as a bias is not.
-        found = {name for name in entry.params or () if any(parameters_named(m, name) for m in modules)}
-        for path, module in zip(paths, modules, strict=True):
-            params = {
-                name: placed
-                for name, placed in (entry.params or {}).items()
-                if name not in found or parameters_named(module, name)
-            }
-            matched.setdefault(path, Matched()).add(entry.model_copy(update={"params": params}), replacement)
+    for number, (entry, paths) in enumerate(zip(entries, paths_by_entry(model, job, entries), strict=True)):
+        if not effects_of(entry):
+            continue
+        replacement = replacement_of(job, entry)
+        for path in paths:
+            matched.setdefault(path, Matched()).add(entry, replacement)
+        for glob, by_axis in (entry.params or {}).items():
+            # A name need not be in every module, as a bias is not. One that is in none is refused later.
+            owners = [path for path in paths if parameters_named(model.get_submodule(path), glob)]
+            for path in owners or paths:
+                matched[path].params.append((number, glob, by_axis))
     return matched
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.errors import InputError
+from autopar.models.anatomy import tensors_of
 from autopar.modules.families import is_built_in
 from autopar.modules.matching import Matched
 from autopar.modules.wrapping import compute_with, wrap_inner
@@ -28,7 +29,7 @@ def replace_modules(
     model: nn.Module, matched: dict[str, Matched], is_wanted: Callable[[Any], bool]
 ) -> dict[str, str]:
     """`matched` follows the modules that a replacement moves."""
-    before = _tensors(model)
+    before = tensors_of(model)
     # Inner modules first, so that an outer replacement takes them in.
     for path in sorted(matched, key=lambda path: -path.count(".")):
         replacement = matched[path].replacement
@@ -42,7 +43,7 @@ def replace_modules(
             model.set_submodule(path, built)
             places = {module: own for own, module in built.named_modules(prefix=path)}
             matched |= {places.get(module, own): matched.pop(own) for own, module in inside.items()}
-    return _follow_tensors(before, _tensors(model))
+    return _follow_tensors(before, tensors_of(model))
 
 
 def _find(model: nn.Module, path: str) -> nn.Module:
@@ -52,12 +53,6 @@ def _find(model: nn.Module, path: str) -> nn.Module:
         raise InputError(
             f"an override names {path}, which another's replace_module has removed; keep one"
         ) from None
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(
-        (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    )
 
 
 def _follow_tensors(before: dict[str, Tensor], after: dict[str, Tensor]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from autopar.config.overrides import TARGET_KEY, DtypeScheme
 from autopar.errors import AutoparError, InputError, one_line, suggest
@@ -217,7 +217,7 @@ def _check_built_in(baseline: str, selectors: dict[str, Any], has_scheme: bool) 
         if has_scheme:
             raise InputError(f"{baseline} takes no {SCHEME_KEY}; only {LINEAR} does")
         return
-    formats = DtypeScheme.model_json_schema()["properties"]["weight_format"]["enum"]
+    formats = get_args(DtypeScheme.model_fields["weight_format"].annotation)
     for name in ("weight_format", "act_format"):
         if selectors[name] not in formats:
             raise InputError(

@@ -48,8 +48,7 @@ def parallelize(job: Job, model: nn.Module | None = None) -> ParallelModel:
     a folder or hub id that has them; else fresh ones.
     """
     blueprint = blueprint_of(workload_of(job))
-    if not dist.is_initialized():
-        _join_launcher(job)
+    join_launcher(job)
     parallel = build_parallel_model(job, blueprint)
     fill(parallel, model)
     return parallel
@@ -66,7 +65,10 @@ def device_type(job: Job) -> str:
     return "cuda"
 
 
-def _join_launcher(job: Job) -> None:
+def join_launcher(job: Job) -> None:
+    """An existing process group is kept."""
+    if dist.is_initialized():
+        return
     is_cpu = device_type(job) == "cpu"
     if not is_cpu:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))

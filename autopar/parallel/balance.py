@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from autopar.errors import InputError
 from autopar.models import anatomy
 from autopar.models.blocks import Block
+from autopar.models.lora import is_adapter
 from autopar.models.rules import rules
 from autopar.parallel.running import Running, wrap_forward
 from autopar.torch_private import is_in_backward
@@ -39,6 +40,12 @@ def balance_coefficient(model: nn.Module) -> float:
     return 0.0
 
 
+def _is_frozen(router: nn.Module) -> bool:
+    """Its bias must then stay too: a LoRA adapter is saved without it."""
+    trains = [weight.requires_grad for name, weight in router.named_parameters() if not is_adapter(name)]
+    return bool(trains) and not any(trains)
+
+
 class Balancer:
     def __init__(self, running: Running, global_batch_size: int) -> None:
         self.running = running
@@ -53,7 +60,7 @@ class Balancer:
     def watch(self, module: nn.Module, block: Block, coefficient: float) -> None:
         """Call this before the block is wrapped for tp: it sees this rank's tokens and partial sums."""
         owner = next((part for part in module.modules() if hasattr(part, BIAS_NAME)), None)
-        if owner is not None and block.experts_path:
+        if owner is not None and block.experts_path and not _is_frozen(owner):
             load = torch.zeros(block.experts, device=self.running.mesh.device)
             self._biased.append((owner, load))
             wrap_forward(module.get_submodule(block.experts_path), partial(self._count, load))

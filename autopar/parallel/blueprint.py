@@ -7,7 +7,7 @@ from autopar.errors import InputError
 from autopar.graph.records import Layer, ModelGraph, Parameter
 from autopar.models.blocks import Block
 from autopar.models.handlers import is_built_in
-from autopar.modules.entries import entries_in_force
+from autopar.modules.entries import effects_of, entries_in_force
 from autopar.plan.plan import Plan, plan_of
 from autopar.plan.workload import Workload
 
@@ -40,6 +40,7 @@ def blueprint_of(workload: Workload) -> Blueprint:
     kinds = [graph.kind(name) for name in dict.fromkeys(layer.kind for layer in graph.layers)]
     ends = (graph.embedding, graph.head)
     ops = [op for kind in (*ends, *kinds) for op in kind.ops]
+    entries = entries_in_force(workload.job, workload.conditions)
     return Blueprint(
         plan=plan_of(workload),
         layers=graph.layers,
@@ -51,7 +52,7 @@ def blueprint_of(workload: Workload) -> Blueprint:
         ),
         towers=tuple(layer.path for layer in graph.towers),
         experts={kind.name: tuple(p for p in kind.parameters if p.role == "expert") for kind in kinds},
-        overrides=tuple(entry.to_dict() for entry in entries_in_force(workload.job, workload.conditions)),
+        overrides=tuple(entry.to_dict() for entry in entries if effects_of(entry)),
         storage={
             name: stated
             for name, group in {"": ends, **{kind.name: (kind,) for kind in kinds}}.items()

@@ -15,6 +15,7 @@ from autopar.parallel.batch import IGNORED, MicroBatch, micro_batches
 from autopar.parallel.gradients import SharedGradients, gradient_norm
 from autopar.parallel.pipeline import Accumulation, Pipeline, forward_only
 from autopar.parallel.stages import Stage
+from autopar.weights.companions import companions_folder
 from autopar.weights.export import save_pretrained
 from autopar.weights.lora import save_adapters
 from autopar.weights.pretrained import weights_folder
@@ -49,6 +50,7 @@ class ParallelModel:
 
     @property
     def dp_rank(self) -> int:
+        """Which of the `dp_size` runs of a batch's rows this rank reads."""
         return self._mesh.dp.rank
 
     @property
@@ -62,6 +64,7 @@ class ParallelModel:
         )
 
     def parameters(self) -> Iterator[nn.Parameter]:
+        """This rank's shards, for an optimizer."""
         return (parameter for _, parameter in self.named_parameters())
 
     def forward_backward(self, batch: Mapping[str, Tensor], *, loss_scale: float = 1.0) -> float:
@@ -129,9 +132,8 @@ class ParallelModel:
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the whole model for `from_pretrained`; with LoRA, the adapter."""
-        job, folder, source = self._job, Path(folder).absolute(), weights_folder(self._job)
-        has_weights, tokenizer = source is not None, Path(job.data.tokenizer or "")
-        source = tokenizer if tokenizer.is_absolute() else source  # its tokenizer files are copied
+        job, folder, weights = self._job, Path(folder).absolute(), weights_folder(self._job)
+        has_weights, source = weights is not None, companions_folder(job, weights)
         # An adapter is of no use without the weights that it was trained on.
         base = folder.with_name(f"{folder.name}-base") if job.training.lora else folder
         if not (job.training.lora and has_weights):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autopar.models.blocks import Split
+from autopar.models.blocks import Split, sharded_dim
 from autopar.models.localize import local_part
 from autopar.parallel.axis import Axis
 from autopar.parallel.running import wrap_forward
@@ -63,8 +63,7 @@ def place(slot: Slot, views: Views, tp: Axis, split: Split | None, storage: str,
         slot.is_partial = False
         return
     slot.is_partial = is_apart
-    if storage.startswith("shard"):
-        dim = int(storage[6:-1])
+    if (dim := sharded_dim(storage)) is not None:
         if not slot.is_cut:
             slot.cut(Split.plain(dim, slot.shape[dim], slot.shape[dim]), tp.rank, tp.size)
         slot.is_partial = False

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar.errors import AutoparError, InputError
 from autopar.models import anatomy, handlers
-from autopar.models.blocks import Block, Split, join
+from autopar.models.blocks import Block, Split, divided, join
 from autopar.models.localize import divide_attrs, local_part
 from autopar.modules.linear import LowPrecisionLinear
 from autopar.parallel.batch import cp_order
@@ -75,7 +75,7 @@ class Region:
         if self.on_dtensors:
             self.views.add(slot, partial(as_dtensor, self.running.mesh.named["tp"], split))
         elif split and self.cp_ways > 1:
-            own = split.divided(self.tp.size)
+            own = divided(split, self.tp.size)
             self.views.add(slot, partial(local_part, split=own, rank=self.cp.rank, ranks=self.cp_ways))
         elif self.ways > 1 and not split and self._is_row_bias(name):
             self.views.add(slot, lambda bias: bias / self.ways)

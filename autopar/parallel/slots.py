@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar.errors import InputError
-from autopar.models.blocks import Split
+from autopar.models.anatomy import tensors_of
+from autopar.models.blocks import Split, spans_of
 from autopar.models.lora import plain_name
 from autopar.parallel.mesh import Mesh
 from autopar.torch_private import replace_tensor, sharding_order, stored_tensor
@@ -35,7 +36,7 @@ class Slot:
 
     def cut(self, split: Split, rank: int, ranks: int) -> None:
         """Keep this rank's part. The tensor is still on the meta device, so only its shape changes."""
-        self.spans[split.dim] = tuple(split.spans(rank, ranks))
+        self.spans[split.dim] = tuple(spans_of(split, rank, ranks))
         shape = [sum(length for _, length in spans) for spans in self.spans]
         self.put(nn.Parameter(local_of(self.tensor).new_empty(shape), self.tensor.requires_grad))
         self.is_cut = True
@@ -70,11 +71,7 @@ class Slots(dict[str, Slot]):
         super().__init__()
         self.place_of: dict[str, tuple[nn.Module, str]] = {}
         by_id: dict[int, Slot] = {}
-        named = (
-            *model.named_parameters(remove_duplicate=False),
-            *model.named_buffers(remove_duplicate=False),
-        )
-        for path, tensor in named:
+        for path, tensor in tensors_of(model).items():
             name, (owner, _, leaf) = plain_name(path), path.rpartition(".")
             spans: list[Spans] = [((0, size),) for size in tensor.shape]
             self[name] = by_id.setdefault(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from autopar.models.blocks import Split, join
+from autopar.models.blocks import Split, join, spans_of
 from autopar.modules.head import PendingLogits
 from autopar.parallel.placing import Views, place
 from autopar.parallel.running import wrap_forward
@@ -19,7 +19,8 @@ def split_vocabulary(stage: Stage) -> None:
         return
     lookup_path, head_path = blueprint.vocabulary
     split = Split.plain(0, blueprint.vocab_size, blueprint.vocab_size)
-    ((first_id, count),) = split.spans(tp.rank, tp.size)
+    ((first_id, count),) = spans_of(split, tp.rank, tp.size)
+    ((_, longest),) = spans_of(split, 0, tp.size)
 
     def look_up(forward: Callable[..., Tensor], ids: Tensor) -> Tensor:
         is_foreign = (ids < first_id) | (ids >= first_id + count)
@@ -31,7 +32,7 @@ def split_vocabulary(stage: Stage) -> None:
         logits = forward(tp.copy(hidden))
         if blueprint.plan.loss_parallel or isinstance(logits, PendingLogits):
             return logits
-        padded = functional.pad(logits, (0, split.local_size(tp.size) - count))
+        padded = functional.pad(logits, (0, longest - count))
         return tp.gather(padded, -1, then="alike")[..., : blueprint.vocab_size].contiguous()
 
     for path, around in ((lookup_path, look_up), (head_path, project)):

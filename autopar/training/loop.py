@@ -16,7 +16,7 @@ from autopar.training.data import Batches
 from autopar.training.feedback import check_tensorboard
 from autopar.training.identity import identity_of
 from autopar.training.launch import is_launched, joined_group, launched_as, run_ranks
-from autopar.training.output import output_folder
+from autopar.training.output import FINAL, output_folder
 from autopar.training.rank_loop import Prepared, train_rank
 from autopar.training.watchdog import collective_timeout_s
 from autopar.weights.pretrained import weights_folder
@@ -36,7 +36,7 @@ def train(job: Job) -> Path:
         stop = run_ranks(train_rank, prepared.world_size, prepared, device=device, timeout_s=timeout_s)[0]
     if stop:
         raise AutoparError(stop)
-    return output_folder(job) / "final"
+    return output_folder(job) / FINAL
 
 
 def _prepare(job: Job) -> Prepared:

@@ -31,12 +31,19 @@ class Manifest:
             folder / MANIFEST_FILE, json.dumps(tree | {"checksum": _own_checksum(tree)}, indent=1)
         )
 
+    @staticmethod
+    def remove(folder: Path) -> None:
+        try:
+            (folder / MANIFEST_FILE).unlink(missing_ok=True)
+        except OSError as error:
+            raise AutoparError(f"cannot remove {folder / MANIFEST_FILE}: {error.strerror}") from None
+
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             tree = json.loads((folder / MANIFEST_FILE).read_bytes())
             is_newer, stated = tree["version"] > FORMAT_VERSION, tree.pop("checksum", None)
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, RecursionError):
             raise DamagedError(f"{MANIFEST_FILE} is missing or unreadable") from None
         except OSError as error:
             raise InputError(f"cannot read {folder / MANIFEST_FILE}: {error.strerror}") from None

@@ -22,13 +22,8 @@ _MUON_MOMENTUM = 0.95  # torch.optim.Muon's
 _WSD_DECAY_SHARE = 0.2  # a longer decay gains little: Hägele et al., arXiv:2405.18392
 
 
-def build_optimizer(job: Job, model: ParallelModel) -> "Optimizer":
-    """Every rank calls it."""
-    return Optimizer(job, model)
-
-
 class Optimizer:
-    """It works on plain local tensors, so it never waits for DTensor's dispatch."""
+    """Every rank builds one. It works on plain local tensors, so it never waits for DTensor's dispatch."""
 
     def __init__(self, job: Job, model: ParallelModel) -> None:
         self._job, self._model, self._updates = job, model, 0

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,8 +14,10 @@ from autopar.errors import InputError
 from autopar.training.feedback import warn
 from autopar.training.identity import Identity
 from autopar.training.manifest import DamagedError, Manifest
+from autopar.weights.files import is_complete
 from autopar.weights.ranks import by_first_rank, on_every_rank, own_rank
 
+CHECKPOINTS, FINAL = "checkpoints", "final"
 _LOCK_FILE = ".lock"
 _DYING_RUN_S = 2.0
 _NETWORK_LAG_S = 30.0
@@ -34,11 +37,16 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def _lock(folder: Path, stack: ExitStack) -> None:
+    for path in (folder, folder / CHECKPOINTS, folder / FINAL):
+        if os.path.isfile(path):
+            raise InputError(f"{path} is a file, where the run needs a folder; move it away")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = stack.enter_context((folder / _LOCK_FILE).open("a"))
     except OSError as error:
-        raise InputError(f"cannot write to training.output_dir {folder}: {error.strerror}") from None
+        raise InputError(
+            f"cannot write to training.output_dir {folder}: {error.strerror}; choose another folder"
+        ) from None
     deadline = time.monotonic() + _DYING_RUN_S
     while time.monotonic() < deadline:
         try:
@@ -67,6 +75,11 @@ def is_finished(final: Path, identity: Identity, steps: int, has_checkpoints: bo
         manifest = Manifest.read(final)
         identity.check(manifest.identity, final)
         check_steps(steps, manifest.step, final)
+        if not is_complete(final):
+            raise InputError(
+                f"the weights in {final} are missing or cut short; move that folder away, "
+                "and the same command makes it again"
+            )
         if manifest.step == steps:
             if changes := identity.changes_since(manifest.identity):
                 warn(f"the run has finished, so these changes have no effect: {changes}")

@@ -22,7 +22,7 @@ from autopar.training.feedback import Feedback, StepRecord, say, warn
 from autopar.training.identity import Identity
 from autopar.training.manifest import Manifest
 from autopar.training.memory import PeakMemory
-from autopar.training.output import check_steps, claimed, is_finished, output_folder
+from autopar.training.output import CHECKPOINTS, FINAL, check_steps, claimed, is_finished, output_folder
 from autopar.training.rank import abort
 from autopar.training.state import TrainingState, restored_names
 from autopar.training.watchdog import Watchdog, collective_timeout_s
@@ -50,7 +50,7 @@ def train_rank(run: Prepared) -> str | None:
     training, folder = run.job.training, output_folder(run.job)
     watchdog = Watchdog(training.timeout_s, abort)
     with watchdog.watching(), claimed(folder):
-        checkpoints, final = Checkpoints(folder / "checkpoints", training.checkpoints_kept), folder / "final"
+        checkpoints, final = Checkpoints(folder / CHECKPOINTS, training.checkpoints_kept), folder / FINAL
         if by_first_rank(lambda: is_finished(final, run.identity, training.steps, bool(checkpoints.steps))):
             say(f"This run has finished its {training.steps} steps; raise training.steps to continue it")
             return None
@@ -61,6 +61,7 @@ def train_rank(run: Prepared) -> str | None:
                 return stop
         checkpoints.prune()
         watchdog.expect("saving the trained model", is_slow=True)
+        by_first_rank(lambda: Manifest.remove(final))  # it must not outlive the weights that it describes
         state.model.save_pretrained(final)
         by_first_rank(lambda: Manifest(training.steps, run.identity).write(final))
     return None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from autopar.config.job import Job
 from autopar.parallel.model import ParallelModel
 from autopar.training.checkpoints import Checkpoint
-from autopar.training.optimizer import LossScaler, build_optimizer
+from autopar.training.optimizer import LossScaler, Optimizer
 from autopar.weights.distributed import stored_names
 from autopar.weights.shards import Shard
 
@@ -26,7 +26,7 @@ def restored_names(checkpoint: Checkpoint | None) -> list[str]:
 
 class TrainingState:
     def __init__(self, job: Job, model: ParallelModel, is_pretrained: bool) -> None:
-        self.model, self.optimizer, self.scaler = model, build_optimizer(job, model), LossScaler(job)
+        self.model, self.optimizer, self.scaler = model, Optimizer(job, model), LossScaler(job)
         self.scales_loss = job.training.precision == "fp16"
         self._max_grad_norm, self._is_pretrained = job.training.max_grad_norm, is_pretrained
 

@@ -8,7 +8,7 @@ from autopar.config.job import Job
 from autopar.config.overrides import TARGET_KEY, PlanOverride
 from autopar.models.blocks import is_within, join, relative
 from autopar.models.build import build_model
-from autopar.modules.entries import entries_in_force, replacement_of
+from autopar.modules.entries import effects_of, entries_in_force, replacement_of
 from autopar.modules.families import LINEAR
 from autopar.modules.matching import paths_by_entry
 from autopar.plan.workload import Workload
@@ -21,7 +21,7 @@ class RealMatches:
 
     def __init__(self, real: Workload) -> None:
         self.job, self.graph = real.job, real.graph
-        self.entries = entries_in_force(real.job, real.conditions)
+        self.entries = tuple(filter(effects_of, entries_in_force(real.job, real.conditions)))
         self.paths: list[list[str]] = []
         if self.entries:
             with torch.device("meta"):

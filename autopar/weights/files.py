@@ -19,6 +19,8 @@ from autopar.weights.shards import Index
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+MODEL_FILES = (SINGLE_FILE, INDEX_FILE, "model-?????-of-?????.safetensors")
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -39,6 +41,16 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 def has_safetensors(folder: Path) -> bool:
     return (folder / SINGLE_FILE).is_file() or (folder / INDEX_FILE).is_file()
+
+
+def is_complete(folder: Path) -> bool:
+    """Whether each file of a saved model or adapter is there, at its full length."""
+    try:
+        for path in [folder / ADAPTER_FILE] if (folder / ADAPTER_FILE).exists() else _files_of(folder):
+            _open(path)
+    except InputError:
+        return False
+    return True
 
 
 class Reader:

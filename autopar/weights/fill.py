@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from torch import Tensor, nn
 
 from autopar.errors import AutoparError
+from autopar.models.anatomy import tensors_of
 from autopar.weights.shards import Index, Shard
 
 _unfilled: ContextVar[frozenset[str]] = ContextVar("unfilled", default=frozenset())
@@ -22,13 +23,6 @@ def left_unfilled(names: Iterable[str]) -> Iterator[None]:
         yield
     finally:
         _unfilled.reset(token)
-
-
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Every parameter and buffer, under each of its names."""
-    return dict(model.named_parameters(remove_duplicate=False)) | dict(
-        model.named_buffers(remove_duplicate=False)
-    )
 
 
 def first_names(model: nn.Module) -> dict[str, str]:

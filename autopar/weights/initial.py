@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from autopar.errors import InputError, one_line
+from autopar.models.anatomy import tensors_of
 from autopar.models.build import is_transformers
 from autopar.models.experts import is_experts
-from autopar.weights.fill import by_layer, by_name, everything, fill, first_names, overlaps, tensors_of
+from autopar.weights.fill import by_layer, by_name, everything, fill, first_names, overlaps
 from autopar.weights.ranks import as_bytes, from_first_rank, own_rank, wire_device
 from autopar.weights.rebuilding import Rebuilder
 from autopar.weights.shards import Shard

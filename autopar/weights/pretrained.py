@@ -14,6 +14,7 @@ from autopar.errors import AutoparWarning, InputError
 from autopar.models.build import is_transformers
 from autopar.models.source import hub_refusal, source_of
 from autopar.weights.adapters import adapt, no_values
+from autopar.weights.companions import COMPANION_FILES
 from autopar.weights.conversion import Stored, as_it_is, locate
 from autopar.weights.files import INDEX_FILE, SINGLE_FILE, Reader, has_safetensors
 from autopar.weights.fill import by_layer, by_name, fill, first_names, overlaps
@@ -21,21 +22,6 @@ from autopar.weights.initial import initialise
 from autopar.weights.ranks import own_rank
 from autopar.weights.shards import Shard
 
-# Tokenizers, chat templates and image processors.
-COMPANION_FILES = (
-    "tokenizer*",
-    "*_tokens.json",
-    "special_tokens_map.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "tekken.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-    "*processor_config.json",
-    "generation_config.json",
-)
 _OTHER_WEIGHTS = ("*model*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.safetensors")
 _STALE_BUFFERS = r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$"
 _TO_SAFETENSORS = (

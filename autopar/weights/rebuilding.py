@@ -12,7 +12,7 @@ from torch.nn.modules.module import (
 )
 from torch.overrides import TorchFunctionMode
 
-from autopar.weights.fill import tensors_of
+from autopar.models.anatomy import tensors_of
 
 
 class _EmptyIsNan(TorchFunctionMode):

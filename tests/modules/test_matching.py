@@ -5,7 +5,8 @@ from torch import nn
 
 import autopar
 from autopar.config.overrides import PlanOverride
-from autopar.modules.matching import match_modules
+from autopar.modules.matching import paths_by_entry
+from autopar.parallel.blueprint import blueprint_of
 from autopar.plan.plan import plan_of
 from autopar.plan.workload import workload_of
 from autopar.training.reference import probe_model
@@ -66,6 +67,24 @@ def test_when(when, holding):
     assert priced(entry | {"when": when}, **plain | holding) == priced(entry, **plain | holding)
 
 
+def test_an_entry_whose_when_does_not_hold_is_no_part_of_the_run():
+    blueprint = blueprint_of(
+        workload_of(overridden("llama", MLP | {"when": "cp", "params": "replicate"}, tp=2))
+    )
+    assert blueprint == blueprint_of(workload_of(overridden("llama", tp=2)))
+
+
+def test_the_later_entry_places_a_parameter_whatever_the_globs():
+    def stored(*entries):
+        storage = blueprint_of(workload_of(overridden("llama", *entries, tp=2))).storage
+        return storage.get("dense", {}).get("mlp.up_proj.weight")
+
+    whole, by_inputs = MLP | {"params": "replicate"}, {"match": "*.up_proj", "params": "shard(1)"}
+    assert stored(whole, by_inputs) == "shard(1)"
+    assert stored(whole, by_inputs, whole) == stored(whole) != "shard(1)"
+    assert stored(MLP | {"params": {"up_*": "shard(-1)", "up_proj": "shard(1)"}}) == "shard(1)"
+
+
 def test_edges_decide_the_plan_s_options():
     entries = MLP | {"in_src": "replicate"}, {"match": "lm_head", "out_dst": "replicate"}
     plan = plan_of(workload_of(overridden("llama", *entries, tp=2)))
@@ -80,7 +99,7 @@ def test_module_type_takes_subclasses_unless_it_is_exact():
     model.model.layers[0].mlp.up_proj.__class__ = type("Subclass", (nn.Linear,), {})
 
     def count(**fields):
-        return len(match_modules(model, each, (PlanOverride(match="*.0.mlp*", **fields),)))
+        return len(paths_by_entry(model, each, (PlanOverride(match="*.0.mlp*", **fields),))[0])
 
     assert [count(module_type=name) for name in ("Linear", "nn.Linear", "torch.nn.Linear")] == [3, 3, 3]
     assert count(module_type="Linear", exact_type=True) == 2
@@ -90,6 +109,9 @@ def test_module_type_takes_subclasses_unless_it_is_exact():
     ("entry", "message"),
     [
         ({"match": "*.mpl"}, r"matches no module.*\*\.mlp"),
+        ({"match": "*.mpl", "when": "cp", "params": "replicate"}, r"matches no module.*\*\.mlp"),
+        (MLP | {"module_type": "LlamaMlp", "when": "ep", "in_dst": "shard(1)"}, "LlamaMLP"),
+        (MLP | {"params": {"*": "replicate", "up_proj": "shard(0)"}}, r"by params 'up_proj', and .* by '\*'"),
         ({"match": "layers.*.mlp"}, r"model\.layers\.\*\.mlp"),
         (MLP | {"module_type": "LlamaMlp"}, "LlamaMLP"),
         (MLP | {"params": {"up_prj.weight": "shard(0)"}}, "up_proj.weight"),

@@ -1,5 +1,8 @@
 """The four ModelSpec hooks, through the example that users are shown."""
 
+import re
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,7 +13,9 @@ from autopar.training.launch import run_ranks
 from autopar.training.reference import plain_backward, probe_batch, probe_model
 from autopar.weights.shards import local_of
 from tests.helpers import ROOT
+from tests.helpers.commands import run_command
 from tests.helpers.ranks import cpu_job, errors_of, mismatches
+from tests.helpers.runs import column, final_weights, metrics
 
 EXAMPLE = {"name": "own-model", "module": str(ROOT / "examples" / "own_model.py")}
 LIMIT = 1e-3
@@ -23,6 +28,21 @@ def test_hooked_and_plain_models_match_one_process():
         "no hooks": cpu_job(None, model={"name": "plain", "module": "tests.helpers.plain_model"}, tp=2, pp=2),
     }
     assert {key: mismatches(errors) for key, errors in errors_of(jobs).items()} == {key: {} for key in jobs}
+
+
+def test_the_example_job_trains_as_the_docs_say(tmp_path, monkeypatch, capfd):
+    for name in ("examples/own_model.yaml", "studies/counting.jsonl"):
+        (tmp_path / name).parent.mkdir()
+        shutil.copy(ROOT / name, tmp_path / name)
+    (tmp_path / "examples/own_model.py").symlink_to(EXAMPLE["module"])  # a copy would register a second time
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"^scripts/autopar (.*own.*)$", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
+    short = {"search": [], "apply": ["--no-verify"], "train": ["--set", "training.steps=3"]}
+    for words in map(str.split, commands):
+        run_command(capfd, *words, *short.pop(words[0]))
+    (log,) = tmp_path.rglob("metrics.jsonl")
+    first, _, last = column(metrics(log.parent))
+    assert last < first - 0.3 and "blocks.0.q.weight" in final_weights(log.parent)
 
 
 def test_an_axis_that_the_spec_does_not_list_is_refused():

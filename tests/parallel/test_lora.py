@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import autopar
 from autopar.hardware.catalog import GIB
+from autopar.parallel.balance import BIAS_NAME
 from autopar.training.launch import run_ranks
 from autopar.training.reference import probe_batch, probe_model
 from autopar.weights.gather import gather_whole
@@ -104,6 +105,22 @@ def test_the_adapter_loads_and_gives_the_trained_loss(trained, case, loader):
     loss = loader.from_pretrained(str(trained[0] / case))(input_ids=ids, labels=ids).loss.item()
     assert loss == pytest.approx(trained[1][0][case]["loss"], rel=1e-5)
     assert loss < probe_model(TRAINED[case])(input_ids=ids, labels=ids).loss.item() - 0.01
+
+
+def moves_router_biases(jobs):
+    found = []
+    for each in jobs:
+        model = autopar.parallelize(each)
+        model.forward_backward(probe_batch(each, 131, is_packed=False))
+        model.update_router_biases()
+        found.append(any(shard.local.any() for shard in model._shards if shard.name.endswith(BIAS_NAME)))
+    return found
+
+
+def test_a_frozen_router_keeps_its_bias_which_no_adapter_would_hold():
+    trainings = [{}, LORA["training"], {"freeze": ["*.mlp"]}]
+    jobs = [overridden("deepseek_v3", config={"num_hidden_layers": 2}, training=each) for each in trainings]
+    assert run_ranks(moves_router_biases, 1, jobs) == [[True, False, False]]
 
 
 @pytest.mark.parametrize("training", [{"lora": {"rank": 16}}, {"freeze": ["model.embed_tokens", "*.mlp"]}])

@@ -144,7 +144,7 @@ def on_ranks(tmp_path_factory):
 def test_placements_change_the_stored_bytes_as_priced(on_ranks, case):
     priced = autopar.estimate(STORING[case]).memory_breakdown_gib["parameters"] * GIB
     assert [sizes[case] for sizes in on_ranks[1]] == [priced, priced]
-    plain = with_values(STORING[case], {"plan_overrides": [{"match": "*"}]})
+    plain = with_values(STORING[case], {"plan_overrides": [{"match": "*", "region_dispatch": False}]})
     assert autopar.estimate(plain).memory_breakdown_gib["parameters"] * GIB != priced
 
 

@@ -107,6 +107,16 @@ def test_a_finished_run_is_left_alone_even_without_its_checkpoints(out, capfd):
     assert before == {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.is_file()}
 
 
+def test_a_damaged_result_is_not_called_finished(out, finished):
+    path = out / "final" / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(InputError, match="cut short; move that folder away"):
+        run(out, DROPOUT)
+    path.parent.rename(out / "aside")
+    run(out, DROPOUT)
+    assert_same_run(out, finished, 0)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -78,6 +78,15 @@ def test_two_runs_cannot_share_an_output_folder(tmp_path):
     assert [path.name for path in (tmp_path / "out").iterdir()] == [".lock"]
 
 
+@pytest.mark.parametrize("name", ["out", "out/final", "out/checkpoints"])
+def test_a_file_in_a_folder_s_place_is_named_before_the_first_step(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(AutoparError, match=f"{name} is a file"):
+        run(tmp_path / "out")
+    assert (tmp_path / name).read_text() == "mine" and not (tmp_path / "out" / "metrics.jsonl").exists()
+
+
 def test_a_wrong_world_size_is_refused_before_anything_is_read_or_joined(tmp_path, monkeypatch):
     for name, value in {"RANK": "0", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)

@@ -6,7 +6,7 @@ from autopar.errors import InputError
 from autopar.parallel.apply import parallelize
 from autopar.training.launch import run_ranks
 from autopar.training.muon import Muon, orthogonalised, sharing_ranks
-from autopar.training.optimizer import LossScaler, build_optimizer, rate_at
+from autopar.training.optimizer import LossScaler, Optimizer, rate_at
 from autopar.weights.fill import fill
 from autopar.weights.shards import Shard, local_of
 from tests.helpers import job
@@ -44,12 +44,12 @@ def expected(shard, settings):
 def worst_error(base, model, settings, bucket):
     made = with_values(base, {"optimizer": SETTINGS | settings})
     shards = [shard for shard in model._shards if shard.tensor.requires_grad]
-    optimizer = build_optimizer(made, model)
+    optimizer = Optimizer(made, model)
     for shard in shards:
         fill([shard], noise(shard.name, shard.shape, STEPS))
     for step in range(STEPS):
         if step == 2:  # as a checkpoint carries it over
-            old, optimizer = optimizer, build_optimizer(made, model)
+            old, optimizer = optimizer, Optimizer(made, model)
             optimizer.load_scalars(old.scalars())
             for saved, state in zip(old.state_shards(), optimizer.state_shards(), strict=True):
                 state.local.copy_(saved.local)

@@ -3,8 +3,9 @@
 import torch
 from transformers import AutoConfig
 
+from autopar.models.anatomy import tensors_of
 from autopar.models.build import build_model
-from autopar.weights.fill import fill, first_names, tensors_of
+from autopar.weights.fill import fill, first_names
 from autopar.weights.shards import Shard, narrowed
 from tests.helpers import job
 from tests.helpers.families import FAMILIES

@@ -1,6 +1,7 @@
 import json
 import resource
 
+import huggingface_hub
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,10 +9,11 @@ import transformers
 from safetensors.torch import load_file
 
 from autopar.errors import AutoparError, InputError
+from autopar.models.anatomy import tensors_of
 from autopar.models.build import build_model
 from autopar.training.launch import run_ranks
+from autopar.weights.companions import companions_folder
 from autopar.weights.export import save_pretrained
-from autopar.weights.fill import tensors_of
 from autopar.weights.pretrained import load_pretrained
 from tests.helpers import job
 from tests.helpers.plain_model import Model
@@ -71,6 +73,32 @@ def test_ranks_replace_a_folder_and_keep_its_tokenizer(tmp_path):
     assert not [key for key in files if "lm_head" in key or "inv_freq" in key]
     assert {name: (folder / name).read_text() for name in kept} == kept
     assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("was_killed", [False, True])
+def test_saving_again_replaces_the_weights_and_keeps_what_else_the_folder_holds(tmp_path, was_killed):
+    folder = tmp_path / "final"
+    save("llama", folder, file_bytes=100_000)
+    home = tmp_path / ".final.older" if was_killed else folder  # before these had moved back
+    (home / ".git").mkdir(parents=True)
+    for name in (".git/HEAD", "README.md"):
+        (home / name).write_text("mine")
+    save("gpt2", folder)
+    assert_transformers_loads("gpt2", folder)
+    assert [(folder / name).read_text() for name in (".git/HEAD", "README.md")] == ["mine", "mine"]
+    assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_the_tokenizer_that_was_trained_with_is_the_one_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    weights, cached = tmp_path / "weights", tmp_path / "models--owner--chat" / "snapshots" / "abc"
+    for path in (cached / "tokenizer.json", cached.parents[1] / "refs" / "main"):
+        path.parent.mkdir(parents=True)
+        path.write_text("abc")
+    for name in ("owner/chat", str(cached), str(cached / "tokenizer.json")):
+        assert companions_folder(job(data={"tokenizer": name}), weights) == cached
+    assert companions_folder(job(), weights) == weights
 
 
 def save_on_a_small_disk(folder):

@@ -8,9 +8,9 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from autopar.errors import AutoparWarning, InputError
+from autopar.models.anatomy import tensors_of
 from autopar.models.build import build_model
 from autopar.weights.files import Reader
-from autopar.weights.fill import tensors_of
 from autopar.weights.pretrained import load_pretrained, weights_folder
 from tests.helpers import job, spec_job
 from tests.helpers.plain_model import Model

@@ -2,13 +2,12 @@
 
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from autopar.config.job import Job
 from autopar.errors import InputError, one_line
 from autopar.graph.cache import digest
-from autopar.models.source import source_of
+from autopar.weights.companions import tokenizer_name
 
 _WAY_OUT = "set data.tokenizer to a folder or hub id that has one, or give input_ids rows"
 
@@ -42,15 +41,9 @@ class JobTokenizer:
         return self.loaded is not None and self.digest == expected
 
     def _name(self) -> str:
+        if name := tokenizer_name(self._job):
+            return name
         model = self._job.model
-        if name := self._job.data.tokenizer or model.weights:
-            return str(Path(name).parent) if Path(name).is_file() else name
-        if model.pretrained_model_name_or_path:
-            source = source_of(model)
-            if source.folder or source.hub_id:
-                return str(source.folder or source.hub_id)
-            if Path(source.name).name == "config.json":
-                return str(Path(source.name).parent)
         raise InputError(
             f"the rows need a tokenizer, and {model.name or model.pretrained_model_name_or_path} "
             f"comes without one; {_WAY_OUT}"
