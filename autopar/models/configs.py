@@ -11,6 +11,7 @@ from autopar.config.values import flag, real_number, whole_number
 from autopar.errors import AutoparError, InputError, one_line, suggest
 from autopar.models.source import overrides_of, source_of
 
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _READERS: dict[str, Callable[[Any], Any]] = {
     "bool": flag,
     "int": whole_number,
@@ -94,11 +95,18 @@ def _override(tree: dict[str, Any], config: Any, overrides: dict[str, Any], wher
     for key, value in overrides.items():
         name = config.attribute_map.get(key, key)
         current = getattr(config, name, None)
-        if isinstance(value, dict) and hasattr(current, "attribute_map"):
+        if name == "rope_theta" and "rope_theta" in (getattr(config, "rope_parameters", None) or {}):
+            rope = next((tree.pop(each) for each in _ROPE_KEYS if tree.get(each)), config.rope_parameters)
+            tree |= {"rope_parameters": rope | {name: value}}
+        elif isinstance(value, dict) and hasattr(current, "attribute_map"):
             _override(tree.setdefault(name, {}), current, value, f"{where}.{key}")
         elif hasattr(config, name) or name in tree:
             if name == config.attribute_map.get("num_hidden_layers", "num_hidden_layers"):
                 _resize_layer_lists(tree, current, value)
+            if name in _ROPE_KEYS:  # one setting under two names, of which the older would win
+                value = _with_rope_base(value, tree.get("rope_parameters") or current)
+                for spelling in _ROPE_KEYS:
+                    tree.pop(spelling, None)
             tree.pop(key, None)
             tree[name] = value
         elif hasattr(config, "text_config"):
@@ -107,6 +115,12 @@ def _override(tree: dict[str, Any], config: Any, overrides: dict[str, Any], wher
             raise InputError(
                 f"{where}.{key} is no field of a {config.model_type} config; {suggest(key, config.to_dict())}"
             )
+
+
+def _with_rope_base(rope: Any, current: Any) -> Any:
+    """A new scaling that states no base keeps the model's."""
+    base = current.get("rope_theta") if isinstance(current, dict) else None
+    return {"rope_theta": base} | (rope or {}) if base and isinstance(rope, dict | None) else rope
 
 
 def _resize_layer_lists(tree: dict[str, Any], old: Any, new: Any) -> None:

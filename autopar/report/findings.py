@@ -8,7 +8,7 @@ from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.plan.plan import Plan
 from autopar.search.changes import totals_of
-from autopar.search.frontier import Found, Frontier
+from autopar.search.frontier import Found
 from autopar.search.measurements import MeasuredPlan
 from autopar.search.result import RankedPlan, plain_fsdp, ranked
 from autopar.search.sizing import settle
@@ -36,17 +36,11 @@ class Findings:
     measured: list[MeasuredPlan]
 
 
-class _OpenStudy(StoredStudy):
-    @property
-    def frontier(self) -> Frontier:
-        return self._frontier
-
-
 def findings_of(job: Job, study: str | None, storage: str | None) -> Findings:
     winner = stored_plan(job, study, storage, 1)
     if job.accelerator.offload is None and winner.job.accelerator.offload:  # the search's last resort
         job = with_values(job, {"accelerator.offload": True})
-    stored = _OpenStudy(job, study, storage)
+    stored = StoredStudy(job, study, storage)
     frontier = stored.frontier
     if storage == IN_MEMORY:  # which kept nothing of the search above
         settle(frontier)

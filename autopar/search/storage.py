@@ -5,6 +5,7 @@ import os
 import random
 import re
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -26,6 +27,7 @@ _SCHEMA_ATTEMPTS = 30
 # How databases refuse the loser, when two workers create the tables at once
 _LOST_RACE = re.compile("already exists|duplicate|unique constraint|deadlock|is locked", re.IGNORECASE)
 _FIRST_BYTES = b'{"op_code"'
+_CHECKSUM = "crc32"
 
 
 class Journal(BaseJournalBackend):
@@ -69,7 +71,9 @@ class Journal(BaseJournalBackend):
             entry = json.loads(line)
         except ValueError:
             entry = None
-        if not isinstance(entry, dict) or "op_code" not in entry:
+        is_entry = isinstance(entry, dict) and "op_code" in entry
+        # Optuna's own tools write lines without a checksum.
+        if not is_entry or (_CHECKSUM in entry and line != _line(entry, self._lines_read)):
             raise InputError(
                 f"the study {self.path} is damaged at line {self._lines_read + 1}. Delete that line "
                 "and those after it to keep the earlier trials, or start another study with --study NAME."
@@ -77,15 +81,16 @@ class Journal(BaseJournalBackend):
         return entry
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        text = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in logs)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self._lock:
                 unread = self._unread()
+                first = self._lines_read + unread.count(b"\n")
+                text = b"".join(_line(entry, number) + b"\n" for number, entry in enumerate(logs, first))
                 with self.path.open("ab") as file:
                     if unread and not unread.endswith(b"\n"):
                         file.truncate(self._bytes_read + unread.rfind(b"\n") + 1)
-                    file.write(text.encode())
+                    file.write(text)
         except Timeout:
             raise AutoparError(
                 f"another process has held {self._lock.lock_file} for {_LOCK_TIMEOUT_S} s"
@@ -94,6 +99,12 @@ class Journal(BaseJournalBackend):
             raise InputError(
                 f"cannot write the study {self.path}: {error.strerror}. Choose another place with --storage."
             ) from None
+
+
+def _line(entry: dict[str, Any], number: int) -> bytes:
+    """Its checksum starts from its number, so that a missing line shows too."""
+    body = json.dumps({key: entry[key] for key in entry if key != _CHECKSUM}, separators=(",", ":")).encode()
+    return b'%s,"%s":%d}' % (body[:-1], _CHECKSUM.encode(), zlib.crc32(body, number))
 
 
 def journal_path(location: str | None, study_name: str) -> Path | None:
@@ -124,7 +135,9 @@ def open_storage(location: str | None, study_name: str) -> BaseStorage:
     if path := journal_path(location, study_name):
         try:
             return JournalStorage(Journal(path))
-        except (OSError, KeyError, TypeError, AssertionError) as error:
+        except InputError:
+            raise
+        except (OSError, KeyError, TypeError, ValueError, AssertionError) as error:
             raise InputError(
                 f"cannot read the study {path} ({one_line(error)}); start another with --study NAME"
             ) from error

@@ -23,7 +23,7 @@ class StoredStudy:
     def __init__(self, job: Job, study: str | None, storage: str | None, top: int = DEFAULT_TOP) -> None:
         self.job, self._study, self._storage = job, study, storage
         self._space = space_of(job)
-        self._frontier = frontier = Frontier(job, self._space, max(top, DEFAULT_TOP))
+        self.frontier = frontier = Frontier(job, self._space, max(top, DEFAULT_TOP))
         self.name = study or default_name(frontier.workload)
         with quiet_optuna(), database_errors(storage):
             opened = open_storage(storage, self.name)
@@ -40,11 +40,11 @@ class StoredStudy:
     def measured(self) -> list[MeasuredPlan]:
         """The fastest first, and failures last."""
         with database_errors(self._storage):
-            return self.measurements.within(self._frontier, self._space)
+            return self.measurements.within(self.frontier, self._space)
 
     def priced(self, count: int) -> list[RankedPlan]:
         """The best by estimate. The study is searched first if it holds too few current plans."""
-        frontier = self._frontier
+        frontier = self.frontier
         best = frontier.best()
         if len(best) < count:
             return search(

@@ -18,6 +18,7 @@ SAVED_AS = {
     "bom and crlf": TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16 with tabs": TABLE.replace(",", "\t").encode("utf-16"),
     "decimal commas": SEMICOLONS.replace("1024", "1.024").encode(),
+    "units": TABLE.replace("1.25", "1250 ms").replace("0.5", "0.5 GiB").encode(),
     "thousands": TABLE.replace("2048", '"2,048"').encode(),
     "title and empty rows": ("Läufe, März\n\n" + TABLE.replace("\n", "\n,,,,\n\n")).encode("cp1252"),
     "typed titles": TABLE.replace("accelerator.tp_size", "TP size")

@@ -35,3 +35,12 @@ def test_a_count_in_quotes_still_gives_its_prediction_layer():
 def test_too_many_layers_are_refused_before_any_is_listed(config):
     with pytest.raises(InputError, match=r"num_hidden_layers is .* over the limit of 4,096"):
         graph_of(job(config))
+
+
+@pytest.mark.parametrize("source", ["llama-3.2-1b", tiny("llama", rope_parameters={"rope_theta": 500000.0})])
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+def test_a_rotary_override_holds_under_either_name_and_keeps_the_base(source, key):
+    linear = {"rope_type": "linear", "factor": 2.0}
+    assert fields_of(source, **{key: linear})["rope_parameters"] == linear | {"rope_theta": 500000.0}
+    for overrides in ({key: linear, "rope_theta": 7.0}, {"rope_theta": 7.0, key: linear}):
+        assert fields_of(source, **overrides)["rope_parameters"] == linear | {"rope_theta": 7.0}

@@ -186,6 +186,17 @@ def test_a_damaged_journal_is_named_and_left_as_it_is(tmp_path, journal):
     assert (tmp_path / "s.journal").read_text() == damaged
 
 
+@pytest.mark.parametrize("change", [lambda line: "", lambda line: line.replace('"tp_size":', '"tp_size":1')])
+def test_a_line_that_is_changed_or_lost_shows_and_cutting_there_mends_the_study(tmp_path, journal, change):
+    whole = search(journal, top=2)
+    lines = (path := tmp_path / "s.journal").read_text().splitlines(keepends=True)
+    path.write_text("".join([*lines[:5], change(lines[5]), *lines[6:]]))
+    with pytest.raises(autopar.InputError, match="damaged at line 6"):
+        search(journal, top=2)
+    path.write_text("".join(lines[:5]))
+    assert search(journal, top=2).plans == whole.plans
+
+
 def test_another_kind_of_file_is_not_taken_for_a_torn_journal(tmp_path):
     notes = tmp_path / "notes.txt"
     notes.write_text("one line with no end")

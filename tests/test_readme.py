@@ -1,0 +1,45 @@
+"""The README, run as it is written."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+import yaml
+
+import autopar
+from tests.helpers import ROOT
+from tests.helpers.commands import run_command
+
+README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [text for kind, text in re.findall(r"```(\w*)\n(.*?)```", README, re.DOTALL) if kind == language]
+
+
+def test_its_commands_run_and_the_first_prints_what_it_shows(tmp_path, monkeypatch, capfd):
+    shutil.copytree(
+        ROOT / "studies", tmp_path / "studies", ignore=shutil.ignore_patterns("*.journal*", "out")
+    )
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"(?m)^scripts/autopar (.*)$", "".join(blocks("sh")).replace("\\\n", ""))
+    printed = [run_command(capfd, *shlex.split(command)).out for command in commands]
+    assert len(printed) >= 7 and all(printed)
+    assert printed[0].split() == blocks("")[0].split()
+    assert (tmp_path / "studies/out/final/model.safetensors").is_file()
+
+
+def test_its_job_loads():
+    assert autopar.load_job(yaml.safe_load(blocks("yaml")[0])).cluster.devices == 32
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)$", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
