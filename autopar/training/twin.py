@@ -14,7 +14,7 @@ from autopar.errors import AutoparError, InputError
 from autopar.graph.cache import graph_of
 from autopar.graph.records import Kind, ModelGraph
 from autopar.models.blocks import join
-from autopar.models.build import load_config
+from autopar.models.configs import load_config
 from autopar.plan.plan import Plan, plan_of
 from autopar.plan.workload import Workload, workload_of
 from autopar.training.twin_config import Sizes, Tree, shrink_config, without_noise

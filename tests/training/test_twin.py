@@ -5,7 +5,8 @@ import torch
 
 from autopar.config.loading import load_job, save_job
 from autopar.errors import AutoparError
-from autopar.models.build import build_model, load_config
+from autopar.models.build import build_model
+from autopar.models.configs import load_config
 from autopar.plan.plan import plan_of
 from autopar.plan.workload import workload_of
 from autopar.training import twin as twin_module
