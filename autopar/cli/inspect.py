@@ -18,6 +18,7 @@ def inspect(
     from autopar.graph.cache import graph_of
     from autopar.graph.network import summarise
     from autopar.models.spec import is_installed_spec
+    from autopar.plan.workload import refusals_of
     from autopar.report.plans import show_model
 
     sets = sets or []
@@ -30,5 +31,6 @@ def inspect(
         job = load_job(
             {"model": {"name" if is_spec else "pretrained_model_name_or_path": model}} | rest, sets
         )
-    summary = summarise(graph_of(job))
+    graph = graph_of(job)
+    summary = summarise(graph) | {"unsupported": refusals_of(job, graph)}
     (print_json if as_json else show_model)(summary)

@@ -72,5 +72,4 @@ def summarise(graph: ModelGraph) -> dict[str, Any]:
             [name, other] for name, other, relation in network.edges(data="relation") if relation == "tied"
         ],
         "handlers": {name: node["handler"] for name, node in parameters.items() if "handler" in node},
-        "unsupported": graph.refusals,
     }

@@ -35,23 +35,27 @@ class Workload:
 
     @cached_property
     def refusals(self) -> dict[str, str]:
-        """The axes and options that this model cannot use, each with its reason."""
-        refusals = dict(self.graph.refusals)
-        spec = spec_of(self.job)
-        if spec is None:
-            return refusals
-        # A hook replaces autopar's own step, so what the trace found against that step does not apply.
-        hooked = (("tp", "cp", "ep") if spec.parallelize_fn else ()) + (("pp",) if spec.pipelining_fn else ())
-        for axis in ("dp", "tp", "cp", "ep", "pp"):
-            is_declared = axis in (spec.supported_axes or ())
-            if axis in hooked and is_declared:
-                refusals.pop(axis, None)
-            elif not is_declared and (axis in hooked or spec.supported_axes is not None):
-                refusals[axis] = f"ModelSpec {spec.name!r} does not list {axis} in supported_axes"
-        if spec.parallelize_fn:
-            reason = f"ModelSpec {spec.name!r} has its own parallelize_fn"
-            refusals |= dict.fromkeys(("sequence_parallel", "loss_parallel"), reason)
+        return refusals_of(self.job, self.graph)
+
+
+def refusals_of(job: Job, graph: ModelGraph) -> dict[str, str]:
+    """The axes and options that this model cannot use, each with its reason."""
+    refusals = dict(graph.refusals)
+    spec = spec_of(job)
+    if spec is None:
         return refusals
+    # A hook replaces autopar's own step, so what the trace found against that step does not apply.
+    hooked = (("tp", "cp", "ep") if spec.parallelize_fn else ()) + (("pp",) if spec.pipelining_fn else ())
+    for axis in ("dp", "tp", "cp", "ep", "pp"):
+        is_declared = axis in (spec.supported_axes or ())
+        if axis in hooked and is_declared:
+            refusals.pop(axis, None)
+        elif not is_declared and (axis in hooked or spec.supported_axes is not None):
+            refusals[axis] = f"ModelSpec {spec.name!r} does not list {axis} in supported_axes"
+    if spec.parallelize_fn:
+        reason = f"ModelSpec {spec.name!r} has its own parallelize_fn"
+        refusals |= dict.fromkeys(("sequence_parallel", "loss_parallel"), reason)
+    return refusals
 
 
 def workload_of(job: Job, conditions: dict[str, bool] | None = None) -> Workload:

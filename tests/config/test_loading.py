@@ -170,10 +170,10 @@ WHOLE_JOB = yaml.safe_dump(
         training={"lora": {"r": 4}, "output_dir": "~/out"},
     )
 )
-PIECES = st.text(max_size=3) | st.sampled_from(
-    [*"[]{}:,-?*&!|>%@`'\"#\t\n\0", "&a ", "*a", "<<: ", "!!int ", "!!float ", "!!set ", "!!binary ", "!!omap ",
-     "---\n", "null", ".inf", "0x", "0b2", "1e999", "9" * 5000, "~x", '"\\0"', '"\\ud800"', "2001-13-01", "= "]
-)  # fmt: skip
+TAGS = [f"!!{name} " for name in ("int", "float", "set", "binary", "omap")]
+SCALARS = ["null", ".inf", "0x", "0b2", "1e999", "9" * 5000, "~x", '"\\0"', '"\\ud800"', "2001-13-01", "= "]
+SYNTAX = [*"[]{}:,-?*&!|>%@`'\"#\t\n\0", "&a ", "*a", "<<: ", "---\n"]
+PIECES = st.text(max_size=3) | st.sampled_from(TAGS + SCALARS + SYNTAX)
 
 
 @settings(max_examples=300)

@@ -46,7 +46,8 @@ def test_the_example_jobs_pass(folder):
         "accelerator: {tp_size: []}",
         "accelerator: {zero_stage: 4}",
         "engine: deepspeed",
-        "plan_overrides: [{match: a, params: shard(0), in_src: {tp: r}, tp_divide_attrs: n, replace_module: a.b}]",
+        "plan_overrides: [{match: a, params: shard(0), in_src: {tp: r}, tp_divide_attrs: n}]",
+        "plan_overrides: [{match: [a, b], replace_module: a.b}]",
         "plan_overrides: [{when: cp}]",
     ],
 )
