@@ -31,6 +31,14 @@ def test_its_commands_run_and_the_first_prints_what_it_shows(tmp_path, monkeypat
     assert (tmp_path / "studies/out/final/model.safetensors").is_file()
 
 
+def test_the_python_example_runs_and_its_page_lists_every_public_name(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    page = (ROOT / "docs/python.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(50, rel=0.02)
+    assert [name for name in autopar.__all__ if f"`{name}" not in page] == []
+
+
 def test_its_job_loads():
     assert autopar.load_job(yaml.safe_load(blocks("yaml")[0])).cluster.devices == 32
 

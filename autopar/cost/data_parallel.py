@@ -3,11 +3,11 @@
 import numpy as np
 
 from autopar.cost.points import Points
-from autopar.cost.states import FP32, States
+from autopar.cost.states import States
 from autopar.cost.traffic import hidden_share
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
-from autopar.plan.residency import uses_fsdp
+from autopar.plan.residency import FP32, uses_fsdp
 from autopar.plan.workload import Workload
 
 

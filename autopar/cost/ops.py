@@ -10,10 +10,10 @@ from autopar.cost.mixing import Attentions, Scans
 from autopar.cost.parts import parts_of
 from autopar.cost.points import Points, Variants
 from autopar.cost.products import Products
-from autopar.cost.states import FP32
 from autopar.cost.work import Work
 from autopar.graph.records import LOGITS
 from autopar.hardware.figures import Hardware
+from autopar.plan.residency import FP32
 from autopar.plan.sharding import work_ways
 from autopar.plan.workload import Workload
 

@@ -12,9 +12,9 @@ from autopar.graph.records import Parameter
 from autopar.hardware.collectives import Array, Group
 from autopar.hardware.figures import Hardware
 from autopar.plan import sharding
+from autopar.plan.residency import FP32
 from autopar.plan.workload import Workload
 
-FP32 = 4
 NEWTON_SCHULZ_STEPS = 5
 # Beyond reading and writing the weight and each state, a step reads the gradient for its norm,
 # scales it, and reads it again.

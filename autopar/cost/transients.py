@@ -8,8 +8,8 @@ import numpy as np
 
 from autopar.cost.parts import parts_of
 from autopar.cost.points import Points
-from autopar.cost.states import FP32, States
-from autopar.plan.residency import keeps_weights_gathered
+from autopar.cost.states import States
+from autopar.plan.residency import FP32, keeps_weights_gathered
 from autopar.plan.sharding import state_groups
 from autopar.plan.workload import Workload
 

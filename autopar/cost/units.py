@@ -10,14 +10,14 @@ from autopar.cost.offload import offloaded
 from autopar.cost.ops import SHAPES_THE_WORK, OpCosts
 from autopar.cost.parts import parts_of
 from autopar.cost.points import Points
-from autopar.cost.states import FP32, states
+from autopar.cost.states import states
 from autopar.cost.traffic import Traffic, contention_s, traffic
 from autopar.cost.transients import own_transients
 from autopar.cost.work import Work, redone_selectively
 from autopar.graph.records import STREAM
 from autopar.hardware.collectives import Array, Group
 from autopar.hardware.figures import GIB, Hardware
-from autopar.plan.residency import keeps_weights_gathered
+from autopar.plan.residency import FP32, keeps_weights_gathered
 from autopar.plan.sharding import work_ways
 from autopar.plan.workload import Workload
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from autopar.hardware.collectives import Array
 
-FP32_BYTES = 4
+FP32 = 4  # bytes
 
 
 def uses_fsdp(plan: Any, element_bytes: int, offloads: bool = False) -> Array:
     """On engine torch, FSDP2 is left out where it would neither reduce, cast nor offload."""
-    return (plan.dp_size * plan.cp_size > 1) | (plan.ep_size > 1) | (element_bytes < FP32_BYTES or offloads)
+    return (plan.dp_size * plan.cp_size > 1) | (plan.ep_size > 1) | (element_bytes < FP32 or offloads)
 
 
 def keeps_weights_gathered(plan: Any) -> Array:
