@@ -29,8 +29,7 @@ def apply(
     """Write the study's best plan as a resolved job, after verifying it."""
     import autopar
     from autopar.config.loading import save_job
-    from autopar.plan.plan import plan_of
-    from autopar.plan.workload import workload_of
+    from autopar.report.plans import describe_plan
     from autopar.report.verification import describe_verification
     from autopar.search.measurements import MeasuredPlan
     from autopar.search.stored import stored_plan
@@ -57,6 +56,6 @@ def apply(
     if as_json:
         print_json(written | {"verified": result.ok, "verification": result.to_dict()} | chosen.to_dict())
     else:
-        print(f"Wrote {output}: {plan_of(workload_of(chosen.job)).describe()}")
+        print(f"Wrote {output}: {describe_plan(chosen.job)}")
         if written["bundle"]:
             print(f"Its code is in {written['bundle']}")

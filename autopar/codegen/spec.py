@@ -8,7 +8,7 @@ from typing import Any
 from autopar.codegen.overrides import canonical_override, schemes_in_use
 from autopar.codegen.sources import source_fields, target_digests
 from autopar.config.job import Job, file_name_of, folder_of
-from autopar.config.loading import load_job, with_values
+from autopar.config.loading import as_job, with_values
 from autopar.errors import InputError
 from autopar.graph.cache import digest
 from autopar.models.spec import spec_of
@@ -43,7 +43,7 @@ class CodegenSpec:
 
 def project_codegen_spec(job: Job) -> CodegenSpec:
     """Project the job onto what shapes its code. Nothing is written beside the job."""
-    job = job if isinstance(job, Job) else load_job(job)
+    job = as_job(job)
     workload = workload_of(_with_any_batch(as_launched(job)))
     plan = {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(plan_of(workload)).items()}
     others = {"engine": job.engine, "async_tp": job.accelerator.async_tp, "offload": workload.offloads}

@@ -53,6 +53,11 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any] | Job, overrides
     return _finish(tree, folder, file_name, where)
 
 
+def as_job(job: Job) -> Job:
+    """A caller may well pass what `load_job` takes."""
+    return job if isinstance(job, Job) else load_job(job)
+
+
 def with_values(job: Job, values: Mapping[str, Any]) -> Job:
     """A copy of the job with these dotted keys set, or removed where the value is None."""
     tree = job.to_dict()

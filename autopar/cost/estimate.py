@@ -1,20 +1,22 @@
 """The price of one plan, itemised."""
 
-import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from autopar.config.job import Job
+from autopar.config.loading import as_job
+from autopar.cost.assumptions import warn_of_assumptions
 from autopar.cost.mixing import flops_per_token
 from autopar.cost.parts import MODES, parts_of
 from autopar.cost.points import Points, Variants
 from autopar.cost.ranges import error_ranges
 from autopar.cost.ranks import Pipeline, heaviest_mode, layers_by_rank, step_s, with_ends
 from autopar.cost.units import UnitCosts, unit_costs
-from autopar.errors import AutoparWarning, InputError
+from autopar.errors import InputError
 from autopar.graph.records import evaluate
+from autopar.graph.routed import unrouted_blocks
 from autopar.hardware.calibration import Calibration
 from autopar.hardware.catalog import hardware_of
 from autopar.hardware.figures import GIB, Hardware
@@ -63,18 +65,13 @@ class Estimate:
 
 def estimate(job: Job, calibration: Calibration | None = None) -> Estimate:
     """Price the job's plan, taking the plain default for each key that it leaves free."""
+    job = as_job(job)
     workload = workload_of(job)
-    warn_of_assumptions(job)
     if calibration is not None and not isinstance(calibration, Calibration):
         raise InputError("calibration must come from autopar.calibrate or autopar.Calibration.load")
+    warn_of_assumptions(workload, calibration)
     hardware = hardware_of(job.cluster, calibration) if calibration else workload.hardware
     return price(workload, hardware, plan_of(workload))
-
-
-def warn_of_assumptions(job: Job) -> None:
-    if "name" not in job.optimizer.model_fields_set:
-        message = "the job states no optimizer, so it is priced as AdamW; set optimizer.name to say which"
-        warnings.warn(message, AutoparWarning, stacklevel=3)
 
 
 def tensor_limit_bytes(workload: Workload, hardware: Hardware) -> float:
@@ -210,9 +207,10 @@ def _memory_items(pipeline: Pipeline, rank: np.ndarray, counts: np.ndarray) -> d
 
 
 def model_flops(workload: Workload) -> float:
-    """Of one step's products and attention: without recomputation, and without the masked scores."""
+    """Of one step's products and attention: without recomputation, masked scores or experts not chosen."""
     parts, total = parts_of(workload), 0.0
     for member in parts.members:
+        useful = {block.path: block.top_k / block.experts for block in unrouted_blocks(member.kind)}
         for op in member.kind.ops if member.seq_len else ():
             if op.core:
                 flops = 3 * member.seq_len * flops_per_token(op.kind, op.core, member.seq_len)
@@ -220,5 +218,6 @@ def model_flops(workload: Workload) -> float:
                 flops = evaluate(op.flops, 1, member.seq_len) * (
                     1 + (op.product.backward_products if op.product else 2)
                 )
+            flops *= 1 if op.product else useful.get(op.block or "", 1)
             total += flops * member.count * parts.totals[member.part]
     return float(total * workload.global_batch_size)

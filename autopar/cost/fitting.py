@@ -1,6 +1,7 @@
 """Fitting a few physical factors to measured runs, each held near its prior."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.estimate import rival_prices
-from autopar.errors import InputError
+from autopar.errors import AutoparWarning, InputError
 from autopar.hardware.calibration import ADDED, RATES, Calibration, with_factors
 from autopar.hardware.figures import GIB
 from autopar.plan.plan import plan_of
@@ -53,6 +54,7 @@ _MEMORY: dict[tuple[str, ...], float] = {
 }
 _FIRST_NOISE, _LEAST_NOISE, _MOST_NOISE = 0.1, 0.015, 0.1  # of a measurement, relative
 _STEPS, _NUDGE, _WIDE, _GOOD_FIT = 8, 1e-2, 2.0, 0.05
+_MOST_LIKELY_RATIO = 5
 _MARGIN = 0.03  # by which a run that ran should fit, and one that did not should not
 
 
@@ -112,6 +114,8 @@ def calibrate(runs: Iterable[Run]) -> Calibration:
     smallest_gib = min((runs[index].peak_memory_gib or 0 for index in sized), default=80.0)
     spreads = _MEMORY | {("fixed_gib",): min(_MEMORY["fixed_gib",], smallest_gib / 10)}
     time, memory = Fit(_TIME, time_residual, timed), Fit(spreads, memory_residual, list(range(len(runs))))
+    if timed and not workloads[0].hardware.is_cpu:
+        _warn_if_implausible(math.exp(-np.median(time.before)))
     return Calibration(
         device=device,
         engine=engine,
@@ -120,6 +124,15 @@ def calibrate(runs: Iterable[Run]) -> Calibration:
         **{f"time_error_{when}": error for when, error in time.errors(timed).items()},
         **{f"memory_error_{when}": error for when, error in memory.errors(sized).items()},
     )
+
+
+def _warn_if_implausible(slowdown: float) -> None:
+    if not 1 / _MOST_LIKELY_RATIO < slowdown < _MOST_LIKELY_RATIO:
+        message = (
+            f"the runs take {slowdown:.3g} times as long as estimated; check that step_time_s is in seconds, "
+            "that tokens_per_s is of all devices together, and that the job states the runs' batch"
+        )
+        warnings.warn(message, AutoparWarning, stacklevel=3)
 
 
 class Fit:

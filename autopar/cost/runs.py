@@ -36,6 +36,10 @@ _SHORT_KEYS = {key: job_key(key) for key in PLAN_KEYS} | {
         *("training.seq_len", "training.global_batch_size", "training.precision", "training.compile"),
     )
 }
+_SHORT_KEYS |= {
+    axis: job_key(f"{axis}_size") for axis in ("dp", "tp", "cp", "ep", "pp")
+}  # as search heads them
+_SHORT_KEYS["mbs"] = job_key("micro_batch_size")
 _MODEL_KEYS = ("model.pretrained_model_name_or_path", "model.model_name_or_path")
 _BLANKS = ("", "-", "na", "n/a", "#n/a", "nan", "null")
 _RAN, _OUT_OF_MEMORY, _FAILED = ("ok", ""), ("oom", "out_of_memory"), ("crash", "hang", "failed", "error")

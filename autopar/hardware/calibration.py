@@ -79,6 +79,7 @@ def calibrated(hardware: Hardware, calibration: Calibration) -> Hardware:
     return replace(
         with_factors(hardware, calibration.factors),
         basis="calibrated",
+        calibrated_engine=calibration.engine,
         time_error=calibration.time_error_after,
         memory_error=calibration.memory_error_after,
     )

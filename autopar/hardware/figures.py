@@ -69,6 +69,7 @@ class Hardware:
     nodes_per_switch: int = 1
     footprint: Footprint = Footprint()
     basis: str = "nominal"  # or profiled, or calibrated
+    calibrated_engine: str | None = None
     # Median relative errors that a calibration found.
     time_error: float | None = None
     memory_error: float | None = None

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass
 
 from autopar.config.job import Job
 from autopar.config.loading import with_values
+from autopar.cost.estimate import price
 from autopar.errors import InputError, suggest
 from autopar.interop import to_hyper_parallel, to_megatron, to_torchtitan
 from autopar.interop.target import Export, Exporter
-from autopar.plan.plan import Plan, plan_of
+from autopar.plan.plan import Plan, plan_of, stated_choices
 from autopar.plan.rules import job_key
 from autopar.plan.workload import workload_of
 
@@ -47,13 +48,32 @@ def export_job(job: Job, target: str) -> Exported:
         raise InputError(f"{exporter.VERSION} cannot run this plan: {error}\n{way_out}") from None
     if job.engine != exporter.ENGINE:
         export.notes.append(_engine_note(job, exporter.ENGINE, export.plan))
+    export.notes += _unplanned_notes(export)
     export.refuse_if(job.training.lora, "training.lora", "training.lora=null")
     export.refuse_if(job.training.freeze, "training.freeze", "training.freeze=[]")
     exporter.check(export)
     if export.refusals:
         listed = "".join(f"  - {refusal}\n" for refusal in export.refusals)
-        raise InputError(f"the export for {exporter.VERSION} cannot express:\n{listed}{way_out}")
+        raise InputError(
+            f"the export for {exporter.VERSION} cannot express:\n{listed}{way_out}. "
+            "Where it offers such a plan all the same, add the --set shown above."
+        )
     return Exported(exporter.VERSION, exporter.write(export), export.notes)
+
+
+def _unplanned_notes(export: Export) -> list[str]:
+    notes, found = [], price(export.workload, export.workload.hardware, export.plan)
+    if not stated_choices(export.job):
+        notes.append(
+            f"the job states no plan, so this is the plain one ({export.plan.describe()}); for a search's "
+            "winner, run `autopar apply JOB -o PLAN.yaml` and export PLAN.yaml"
+        )
+    if not found.fits:
+        notes.append(
+            f"this plan does not fit: it needs {found.peak_memory_gib:.4g} of {found.usable_memory_gib:.1f} "
+            "usable GiB; `autopar search JOB` finds those that do"
+        )
+    return notes
 
 
 def _engine_note(job: Job, engine: str, plan: Plan) -> str:

@@ -92,7 +92,13 @@ def resolve(workload: Workload, stated: dict[str, Any]) -> Plan:
     ones = dict.fromkeys(("tp_size", "cp_size", "ep_size", "pp_size", "micro_batch_size"), 1)
     values: dict[str, Any] = ones | stated
     _check(workload, values)
-    values["dp_size"] = _dp_size(workload, values)
+    values["dp_size"] = dp_size = _dp_size(workload, values)
+    if "dp_size" not in stated and workload.global_batch_size % dp_size:
+        raise InputError(
+            f"accelerator.dp_size is {dp_size}, from the devices that remain, but dp must divide "
+            f"training.global_batch_size {workload.global_batch_size}. Change the batch, state a tp_size, "
+            "cp_size or pp_size, or let `autopar search` choose."
+        )
     values.setdefault(
         "zero_stage", 3 if workload.engine.shards_master_weights or values["pp_size"] == 1 else 1
     )

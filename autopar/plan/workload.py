@@ -7,6 +7,7 @@ from autopar.config.job import Job
 from autopar.errors import InputError
 from autopar.graph.cache import graph_of
 from autopar.graph.records import ModelGraph
+from autopar.graph.routed import with_routed_experts
 from autopar.hardware.catalog import Hardware, hardware_of
 from autopar.models.spec import spec_of
 from autopar.modules.entries import NoMatchError, stated_conditions
@@ -74,6 +75,7 @@ def workload_of(job: Job, conditions: dict[str, bool] | None = None) -> Workload
         )
     holding = stated_conditions(job) if conditions is None else conditions
     graph = graph_of(job, holding)
+    graph = with_routed_experts(graph) if engine.has_own_models else graph
     if conditions is None and holding.get("sequence_parallel") and "sequence_parallel" in graph.refusals:
         return workload_of(job, holding | {"sequence_parallel": False})
     products = (op.product for kind in graph.kinds for op in kind.ops if op.product)

@@ -36,7 +36,7 @@ def show_model(summary: dict[str, Any]) -> None:
 def show_estimate(job: Job, estimate: Estimate) -> None:
     plan = plan_of(workload_of(job))
     verdict = "fits" if estimate.fits else "DOES NOT FIT"
-    say(f"Plan: {'; '.join(filter(None, (plan.describe(), plan_details(plan, job))))}")
+    say(f"Plan: {describe_plan(job)}")
     say(f"Step: {estimate.step_time_s:.4g} s, {estimate.tokens_per_s:,.0f} tokens/s, MFU {estimate.mfu:.1%}")
     say(f"Memory: {estimate.peak_memory_gib:.4g} of {estimate.usable_memory_gib:.1f} usable GiB: {verdict}")
     (fastest_s, slowest_s), (least_gib, most_gib) = estimate.step_time_range_s, estimate.peak_memory_range_gib
@@ -53,6 +53,8 @@ def show_estimate(job: Job, estimate: Estimate) -> None:
     _show_breakdown("time", ">seconds", estimate.time_breakdown_s)
     say()
     _show_breakdown("memory", ">GiB", estimate.memory_breakdown_gib)
+    if not estimate.memory_breakdown_gib["activations"]:
+        say("The peak comes as backward ends, when the activations have been freed.")
 
 
 def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
@@ -63,6 +65,11 @@ def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
         if value
     )
     show_table((title, unit, ">share"), rows)
+
+
+def describe_plan(job: Job) -> str:
+    plan = plan_of(workload_of(job))
+    return "; ".join(filter(None, (plan.describe(), plan_details(plan, job))))
 
 
 def plan_details(plan: Plan, job: Job) -> str:

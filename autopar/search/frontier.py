@@ -14,7 +14,7 @@ from autopar.cost.ops import OpCosts
 from autopar.hardware.figures import Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.workload import Workload, workload_of
-from autopar.search.grid import LAYOUT_KEYS, Grid, NoLegalPlanError
+from autopar.search.grid import DEGREE_KEYS, LAYOUT_KEYS, Grid, NoLegalPlanError
 from autopar.search.solver import Solution, Solver
 from autopar.search.space import Space
 from autopar.search.variations import variations_of
@@ -157,7 +157,7 @@ class Frontier:
         self.tried = 0
         self.best_s: float | None = None
         self.is_exact = True
-        self._leaders: dict[tuple[Branch, int], Found] = {}
+        self._leaders: dict[Key, Found] = {}
         self._threshold_s = np.inf
 
     def _branches(self, space: Space, nodes: int) -> Iterator[Branch]:
@@ -192,10 +192,11 @@ class Frontier:
         found, family = Found(candidate, solution.plan, solution.step_time_s), int(branch.families[layout])
         self.found.append(found)
         self.best_s = min(found.step_time_s, self.best_s or np.inf)
-        leader = self._leaders.get((branch, family))
+        degrees = (branch.workload.hardware.nodes, *branch.table[layout, : len(DEGREE_KEYS)].tolist())
+        leader = self._leaders.get(degrees)
+        branch.family_best_s[family] = min(found.step_time_s, leader.step_time_s if leader else np.inf)
         if leader is None or found.order < leader.order:
-            self._leaders[branch, family] = found
-            branch.family_best_s[family] = found.step_time_s
+            self._leaders[degrees] = found
             if found.step_time_s < self._threshold_s and len(self._leaders) >= self.top:
                 self._threshold_s = sorted(best.step_time_s for best in self._leaders.values())[self.top - 1]
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from autopar.config.job import Job
 from autopar.config.loading import with_values
-from autopar.cost.estimate import warn_of_assumptions
+from autopar.cost.assumptions import warn_of_assumptions
 from autopar.errors import AutoparWarning, InputError, NoPlanFitsError
 from autopar.hardware.catalog import catalog_name, hardware_of
 from autopar.plan.plan import stated_choices
 from autopar.plan.rules import job_key
+from autopar.plan.workload import workload_of
 from autopar.search.frontier import Frontier
 from autopar.search.grid import NoLegalPlanError
 from autopar.search.result import RankedPlan, ranked
@@ -78,7 +79,7 @@ def size(
     progress: Callable[[str], None] = lambda text: None,
 ) -> Sizing:
     """`prices` are of a device-hour, by device; the one under None is for the others."""
-    warn_of_assumptions(job)
+    warn_of_assumptions(workload_of(job))
     job = with_values(job, dict.fromkeys(_FOLLOWING))
     jobs = {_device_name(device): _on_device(job, device) for device in devices or [job.cluster.device]}
     by_device = {device and _device_name(device): price for device, price in (prices or {}).items()}

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import optuna
 
 from autopar.config.job import Job
-from autopar.config.loading import with_values
-from autopar.cost.estimate import warn_of_assumptions
+from autopar.config.loading import as_job, with_values
+from autopar.cost.assumptions import warn_of_assumptions
 from autopar.errors import InputError
 from autopar.search.advice import has_a_fit, no_fit_error
 from autopar.search.frontier import Candidate, Frontier, Key
@@ -48,9 +48,10 @@ def search(
             raise InputError(f"{name} is {value}, but it must be at least 1")
     if study == "":
         raise InputError("--study is empty; give a name, or leave it out")
+    job = as_job(job)
     sampler_class, space = sampler_named(sampler), space_of(job)
     frontier = Frontier(job, space, top)
-    warn_of_assumptions(job)
+    warn_of_assumptions(frontier.workload)
     name, location = study or default_name(frontier.workload), None if storage is None else str(storage)
     if trials is None and not exhaustive and sampler_class is not BoundOrderedSampler:
         trials = UNGUIDED_TRIALS

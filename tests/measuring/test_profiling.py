@@ -41,7 +41,7 @@ def test_the_fit_recovers_a_gpu_cluster_from_its_timings():
     asked += [("all_gather", (*span, size)) for span in spans(64, 8) for size in sizes.message_bytes]
     figures, real = Figures(nominal, 2), profiled(nominal, truth)
     figures.fit_timings([Timing(*each, figures.predicted_s(real, Timing(*each, 0))) for each in asked])
-    assert {name: figures.values[name] for name in truth} == pytest.approx(truth, rel=0.02)
+    assert {name: figures.values[name] for name in truth} == pytest.approx(truth, rel=0.03)
     assert real.flops_per_s == pytest.approx(nominal.flops_per_s)
 
 

@@ -96,3 +96,9 @@ def test_float8_cannot_be_chosen_on_a100s():
 def test_a_shipped_space_serves_models_that_only_some_of_its_overrides_suit(space, family):
     each = job(tiny(family), cluster={"devices_per_node": 2}, search={"space": space}, accelerator=PLAIN)
     assert any(map(families, best(each, top=30))) == (family != "gpt2")
+
+
+def test_an_override_does_not_fill_the_list_with_one_layout():
+    stated = job(training={"seq_len": 8192}, search={"space": "long_context"})
+    plans = [plan.job.accelerator for plan in autopar.search(stated, storage="memory").plans]
+    assert len({(a.dp_size, a.tp_size, a.cp_size, a.pp_size) for a in plans}) == len(plans) == 5

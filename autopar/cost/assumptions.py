@@ -1,0 +1,46 @@
+"""What an estimate takes for granted that would surprise its reader."""
+
+import warnings
+from collections.abc import Iterator
+
+from autopar.errors import AutoparWarning
+from autopar.graph.routed import unrouted_blocks
+from autopar.hardware.calibration import Calibration
+from autopar.plan.workload import Workload
+
+
+def warn_of_assumptions(workload: Workload, calibration: Calibration | None = None) -> None:
+    """`calibration` takes the place of the one that the job names."""
+    for message in _assumptions(workload, calibration):
+        warnings.warn(message, AutoparWarning, stacklevel=3)
+
+
+def _assumptions(workload: Workload, calibration: Calibration | None) -> Iterator[str]:
+    job = workload.job
+    if "name" not in job.optimizer.model_fields_set:
+        yield "the job states no optimizer, so it is priced as AdamW; set optimizer.name to say which"
+    fitted_to = calibration.engine if calibration else workload.hardware.calibrated_engine
+    if fitted_to not in (None, job.engine):
+        yield (
+            f"the calibration is of engine {fitted_to}, but engine is {job.engine}, so it may mislead; "
+            "calibrate on this engine, or leave the calibration out"
+        )
+    if not (workload.engine.has_kernel_for_every_mixer or workload.hardware.is_cpu) and (
+        slow := _without_kernels(workload)
+    ):
+        yield (
+            f"engine {job.engine} is priced with plain PyTorch for {' and '.join(slow)}, which may be many "
+            "times slower than a kernel; compare with --set engine=torchtitan or --set engine=megatron"
+        )
+
+
+def _without_kernels(workload: Workload) -> list[str]:
+    kinds = workload.graph.kinds
+    cores = [(op.kind, op.core) for kind in kinds for op in kind.ops if op.core]
+    found = {
+        "the delta rule": any(name == "delta_rule" for name, _ in cores),
+        "the Mamba scan": any(name == "mamba2" for name, _ in cores),
+        "attention with sinks or soft-capping": any(core.alters_scores for _, core in cores),
+        "experts that all see every token": any(map(unrouted_blocks, kinds)),
+    }
+    return [name for name, is_found in found.items() if is_found]

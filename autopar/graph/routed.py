@@ -1,0 +1,70 @@
+"""Some of Transformers' MoE blocks run every expert on every token. Other trainers route them."""
+
+from dataclasses import replace
+from math import isclose
+
+from autopar.graph.records import SPLIT, ZERO, Kind, ModelGraph, Op, Product, Saved
+from autopar.models.blocks import Block
+
+
+def unrouted_blocks(kind: Kind) -> list[Block]:
+    def multiplies_all(block: Block) -> bool:
+        weights = sum(p.size for p in kind.parameters if p.block == block.path and p.role == "expert")
+        flops = sum(op.flops[2] for op in kind.ops if op.block == block.path and not op.product)
+        return weights > 0 and isclose(flops, 2 * weights, rel_tol=0.01)
+
+    return [block for block in kind.blocks if block.top_k and multiplies_all(block)]
+
+
+def with_routed_experts(graph: ModelGraph) -> ModelGraph:
+    kinds, paths = [], []
+    for kind in graph.kinds:
+        for block in unrouted_blocks(kind):
+            kind = _routed(kind, block, graph.hidden_size, graph.element_bytes)
+            paths.append(f".{block.path} ")
+        kinds.append(kind)
+    if not paths:
+        return graph
+    refusals = {axis: why for axis, why in graph.refusals.items() if not any(path in why for path in paths)}
+    return replace(graph, kinds=tuple(kinds), refusals=refusals)
+
+
+def _routed(kind: Kind, block: Block, hidden_size: int, element_bytes: int) -> Kind:
+    def per_token(figure: float) -> tuple[float, float, float, float]:
+        return (0.0, 0.0, float(block.top_k * figure), 0.0)
+
+    matrices = [
+        p for p in kind.parameters if p.block == block.path and p.role == "expert" and len(p.shape) == 3
+    ]
+    ops, saved = [], []
+    for place, matrix in enumerate(matrices):
+        width, is_last = matrix.size // block.experts // hidden_size, place == len(matrices) - 1
+        inner, outer = (width, hidden_size) if is_last else (hidden_size, width)
+        ops.append(
+            Op(
+                matrix.name,
+                "experts",
+                block.path,
+                SPLIT,
+                routed=True,
+                flops=per_token(2 * inner * outer),
+                output_bytes=per_token(outer * element_bytes),
+                kernels=(1.0, *ZERO[1:]),
+                product=Product(matrix.name, inner, outer, splits_inner=is_last),
+            )
+        )
+        kept = per_token((inner + outer * (not is_last)) * element_bytes)
+        saved.append(Saved(matrix.name, block.path, SPLIT, routed=True, bytes=kept, fused_bytes=kept))
+
+    def thinned(op: Op) -> Op:
+        if op.block != block.path or op.product or not op.flops[2]:
+            return op
+        moved = {
+            name: (0.0, 0.0, getattr(op, name)[2] * block.top_k / block.experts, 0.0)
+            for name in ("bytes", "backward_bytes", "fused_bytes")
+        }
+        return replace(op, flops=ZERO, backward_flops=ZERO, **moved)  # type: ignore[arg-type]
+
+    others = (replace(s, bytes=s.fused_bytes) if s.name == block.path else s for s in kind.saved)
+    *before, last = map(thinned, kind.ops)
+    return replace(kind, ops=(*before, *ops, last), saved=(*others, *saved))
