@@ -26,8 +26,8 @@ def dp_times_s(
     forward_s: Array,
     backward_s: Array,
     recompute_s: Array,
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each micro-batch, and once a step."""
+) -> tuple[np.ndarray, np.ndarray, Array]:
+    """For each micro-batch; once a step; and of the first, what goes with the weight gradients."""
     engine, is_piped = workload.engine, points.pp_size > 1
     regathers = ((points.zero_stage == 3) | (workload.offloads & (points.zero_stage == 0))) & ~is_piped
     gathers_each = regathers | ((points.zero_stage == 2) & ~is_piped & engine.gathers_each_micro_batch)
@@ -46,11 +46,12 @@ def dp_times_s(
     idle_s = overlaps * np.maximum(backward_s - during_backward_s, 0)
     step_s = exposed(~gathers_each * own.gather_s, overlaps * forward_s)
     step_s = step_s + exposed(~scatters_each * own.scatter_s + own.replicate_s, idle_s)
+    sum_s = 0.0
     if engine.shards_master_weights:
         gather_s, reduce_s, sum_s = _copies_s(workload, hardware, points, own)
         micro_s = micro_s + (1 * gathers_each + regathers) * gather_s + ~is_piped * reduce_s + sum_s
         step_s = step_s + ~gathers_each * gather_s + is_piped * reduce_s
-    return micro_s[..., None] + by_mode_s, step_s
+    return micro_s[..., None] + by_mode_s, step_s, sum_s
 
 
 def _copies_s(workload: Workload, hardware: Hardware, points: Points, own: States) -> tuple[Array, ...]:

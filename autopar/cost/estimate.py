@@ -159,9 +159,7 @@ def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
         fits=bool(tensors.max() <= limit_bytes and host_bytes <= hardware.host_memory_bytes),
         host_memory_gib=host_bytes / GIB,
         usable_memory_gib=hardware.usable_bytes / GIB,
-        time_breakdown_s=time_items(
-            pipeline, counts[own_s.argmax()].sum(0), wait_s.sum() - wait_s[own_s.argmax()]
-        ),
+        time_breakdown_s=time_items(pipeline, counts[own_s.argmax()].sum(0), total_s),
         memory_breakdown_gib=fullest.memory_breakdown_gib,
         stages=stages,
         basis=hardware.basis,
@@ -172,16 +170,19 @@ def price(workload: Workload, hardware: Hardware, plan: Plan) -> Estimate:
     )
 
 
-def time_items(pipeline: Pipeline, held: np.ndarray, bubble_s: float) -> dict[str, float]:
+def time_items(pipeline: Pipeline, held: np.ndarray, total_s: float) -> dict[str, float]:
+    """A rank's bubble is all the time that it waits, for a slower rank too."""
     units, m = pipeline.units, pipeline.micro_batches
     items = {name: m * (held * cost[0]).sum() for name, cost in units.micro_items_s.items()}
     items["pp"] = (
         m * 2 * pipeline.schedule.virtual_stages * units.send_s[0] * (1 - pipeline.engine.pp_overlap)
     )
-    items["bubble"] = bubble_s
+    items["bubble"] = 0.0
     for name, cost in units.step_items_s.items():
         items[name] = items.get(name, 0.0) + held.sum(1) @ cost[0]
     items["optimizer"] += units.fixed_s[0]
+    if pipeline.schedule.ranks > 1:
+        items["bubble"] = total_s - sum(items.values())
     return {name: float(value) for name, value in items.items()}
 
 

@@ -10,7 +10,7 @@ from autopar.cost.parts import MODES, Parts
 from autopar.cost.units import UnitCosts
 from autopar.hardware.collectives import Array
 from autopar.plan.engines import Engine
-from autopar.plan.schedules import LOOPED, Schedule
+from autopar.plan.schedules import LOOPED, V_SHAPED, Schedule
 
 LAP_STALL = 0.7  # of that excess; micro-batches that wait between the ranks absorb the rest
 
@@ -57,7 +57,18 @@ class Pipeline:
             units.send_s[point],
         )
         stall_s = self._stall_s(counts) if self.schedule.name in LOOPED else 0.0
+        if self.schedule.name in V_SHAPED:
+            own_s = own_s - np.multiply.outer(parts[:, self.parts.head], self._spared_s)
         return own_s - stall_s, wait_s + stall_s
+
+    @cached_property
+    def _spared_s(self) -> Array:
+        """By the rank with the head. It goes by a usual rank's wait, so no split can raise it."""
+        units, point, usual = self.units, self.point, self.parts.totals / self.schedule.ranks
+        work_s = units.micro_s[point, :, 0] @ usual, units.weight_grad_s[point] @ usual
+        m, send_s = self.micro_batches, units.send_s[point]
+        wait_s = rank_times_s(self.schedule, self.fill_shares, self.engine, m, *work_s, 0.0, send_s)[1]
+        return self.schedule.spared_waits(m, self.may_defer) * np.maximum(wait_s, 0)
 
     def _stall_s(self, counts: np.ndarray) -> np.ndarray:
         """Looped ranks keep step lap by lap, so all wait where the head's stage is longer than the rest."""

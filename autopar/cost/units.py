@@ -78,7 +78,7 @@ def unit_costs(
     )
 
     own, host_bytes = offloaded(workload, hardware, states(workload, hardware, points))
-    dp_micro_s, dp_step_s = dp_times_s(
+    dp_micro_s, dp_step_s, summing_s = dp_times_s(
         workload, hardware, points, own, forward_s[place], backward_s[place], micro_items_s["recompute"]
     )
     micro_batches = workload.global_batch_size // (points.dp_size * points.micro_batch_size)
@@ -117,7 +117,7 @@ def unit_costs(
         micro_items_s=micro_items_s | {"dp": dp_micro_s},
         step_items_s={"dp": dp_step_s, "optimizer": own.update_s},
         forward_s=forward_s[place] + contended_s / 2,
-        weight_grad_s=total.weight_grad_s[place],
+        weight_grad_s=total.weight_grad_s[place] + summing_s,
         held_items_bytes={
             "parameters": footprint.states * own.parameter_bytes,
             "gradients": footprint.states * (own.gradient_bytes + accumulates),

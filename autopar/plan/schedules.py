@@ -12,6 +12,7 @@ LOOPED = ("interleaved_1f1b", "interleaved_zero_bubble")
 V_SHAPED = ("zbv", "dualpipev")
 # By how much a backward outlasts a forward: as a share of both, and in weight gradients.
 _BACKWARD_EXCESS, _HALVES_EXCESS = 1 / 3, 1.3
+_SPARED, _SPARED_DEFERRING = 0.3, 0.55  # of the other ranks' waits, as PyTorch's action lists simulate
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,12 @@ class Schedule:
         defers = self.defers_weight_gradients & may_defer
         weight_share = (early - filled - between_laps) * each
         return np.where(defers, share, whole_share), np.where(defers, weight_share, whole_share)
+
+    def spared_waits(self, micro_batches: Array, may_defer: bool = True) -> Array:
+        """How many ranks' waits the first rank is spared: in a V it has work while the pipeline fills."""
+        p, m = self.ranks, micro_batches
+        share = np.where(may_defer & (m >= 2 * p), _SPARED_DEFERRING, _SPARED * (m >= p))
+        return ((self.name == "zbv") | (self.name == "dualpipev")) * share * (p - 1)
 
     def fewest_in_flight(self, micro_batches: Array) -> Array:
         """What every stage holds at one moment, at least."""

@@ -68,12 +68,10 @@ def diagnose(job: Job, estimate: Estimate) -> Diagnosis:
 
 
 def rank_times_s(workload: Workload, plan: Plan) -> list[dict[str, float]]:
-    """A rank's bubble is all the time that it waits, for a slower rank too."""
     pipeline = pipeline_of(workload, plan, unit_costs(workload, workload.hardware, Points.of(vars(plan))))
     counts = counts_of(workload, plan)
-    own_s, wait_s = pipeline.times_s(counts)
-    idle_s = np.maximum(step_s(own_s, wait_s) - own_s - wait_s, 0) * (plan.pp_size > 1)
-    return [time_items(pipeline, held.sum(0), idle) for held, idle in zip(counts, idle_s, strict=True)]
+    total_s = float(step_s(*pipeline.times_s(counts)))
+    return [time_items(pipeline, held.sum(0), total_s) for held in counts]
 
 
 def bottleneck(workload: Workload, plan: Plan, estimate: Estimate) -> Bottleneck:

@@ -160,5 +160,7 @@ class Relaxation:
         (own_s, wait_s), (plain_s, plain_wait_s) = (
             times_s(parts.totals / ranks, extra) for extra in (recompute_s, 0.0)
         )
-        crowded_s = np.maximum(plain_s, none_s + (self.occupancy.cap + 1) * layer_s)
-        return np.maximum(own_s, whole_s) + ranks * wait_s, crowded_s + ranks * plain_wait_s
+        spared_s = schedules.spared_waits(m, may_defer) * np.maximum(plain_wait_s, 0)  # on one rank
+        even_s = np.maximum(own_s - spared_s / ranks, whole_s - spared_s)
+        crowded_s = np.maximum(plain_s, none_s + (self.occupancy.cap + 1) * layer_s) - spared_s
+        return even_s + ranks * wait_s, crowded_s + ranks * plain_wait_s
