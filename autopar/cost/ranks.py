@@ -13,6 +13,7 @@ from autopar.plan.engines import Engine
 from autopar.plan.schedules import LOOPED, V_SHAPED, Schedule
 
 LAP_STALL = 0.7  # of that excess; micro-batches that wait between the ranks absorb the rest
+UNEVEN_LAP_STALL = 0.25  # of a rank's longest stage over its mean, as PyTorch's action lists simulate
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,15 @@ class Pipeline:
         stall_s = self._stall_s(counts) if self.schedule.name in LOOPED else 0.0
         if self.schedule.name in V_SHAPED:
             own_s = own_s - np.multiply.outer(parts[:, self.parts.head], self._spared_s)
+        if self.schedule.name == "interleaved_zero_bubble":
+            wait_s = wait_s + self._uneven_laps_s(counts)
         return own_s - stall_s, wait_s + stall_s
+
+    def _uneven_laps_s(self, counts: np.ndarray) -> np.ndarray:
+        """No micro-batch waits between its ranks, so each round stalls where a long lap meets a short one."""
+        stages_s = counts.sum(3) @ self.units.micro_s[self.point, :, 0].T
+        rounds = np.maximum(self.micro_batches // self.schedule.ranks, 1)
+        return UNEVEN_LAP_STALL * rounds * (stages_s.max(1) - stages_s.mean(1))
 
     @cached_property
     def _spared_s(self) -> Array:
