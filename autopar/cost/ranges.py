@@ -5,7 +5,7 @@ from autopar.hardware.figures import Hardware
 Range = tuple[float, float]
 
 # The factor, less 1, within which four in five published runs lay; scripts/plot_accuracy.py prints them.
-SHIPPED_TIME_ERROR, SHIPPED_MEMORY_ERROR = 0.13, 0.12
+SHIPPED_TIME_ERROR, SHIPPED_MEMORY_ERROR = 0.12, 0.12
 # A calibration stores its median error. Of normal errors, four in five are within this many medians.
 _MEDIANS = 1.9
 _LEAST_ERROR = 0.02  # a few runs that happen to agree prove no more than this

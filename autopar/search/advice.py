@@ -12,6 +12,7 @@ from autopar.cost.estimate import Estimate, price
 from autopar.errors import InputError, NoPlanFitsError
 from autopar.plan.plan import Plan, stated_choices
 from autopar.plan.rules import job_key
+from autopar.plan.workload import Workload
 from autopar.search.frontier import Frontier
 from autopar.search.space import space_of
 
@@ -30,7 +31,15 @@ def no_fit_error(job: Job, frontier: Frontier) -> NoPlanFitsError:
         f"{estimate.peak_memory_gib - estimate.usable_memory_gib:.3g} GiB short. "
         f"Its largest part is {name.replace('_', ' ')}, at {size:.1f} GiB. To fit, do one of these:"
         + "".join(f"\n  - {fix}" for fix in fixes)
+        + unusable_axes(frontier.workload)
     )
+
+
+def unusable_axes(workload: Workload) -> str:
+    """Lines for the end of a message. A model without experts needs no word about ep."""
+    axes = ("tp", "cp", "pp", *["ep"] * any(block.experts for block in workload.graph.blocks))
+    refused = (axis for axis in axes if axis in workload.refusals)
+    return "".join(f"\nThis model cannot use {axis}: {workload.refusals[axis]}" for axis in refused)
 
 
 def _leanest(frontier: Frontier) -> Iterator[tuple[Plan, Estimate]]:

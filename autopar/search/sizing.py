@@ -14,6 +14,7 @@ from autopar.hardware.catalog import catalog_name, hardware_of
 from autopar.plan.plan import stated_choices
 from autopar.plan.rules import job_key
 from autopar.plan.workload import workload_of
+from autopar.search.advice import unusable_axes
 from autopar.search.frontier import Frontier
 from autopar.search.grid import NoLegalPlanError
 from autopar.search.result import RankedPlan, ranked
@@ -180,5 +181,5 @@ def _no_fit_error(job: Job, sizes: list[Size], fixed_keys: list[str]) -> NoPlanF
     refusal = next((f" On {row.nodes} nodes, {row.reason}" for row in sizes if row.reason != NO_FIT), "")
     return NoPlanFitsError(
         f"no plan fits on 1 to {_COUNTED_NODES} nodes, nor on any power of two of them up to "
-        f"{_MOST_DEVICES:,} devices. To fit, {', or '.join(ways)}.{refusal}"
+        f"{_MOST_DEVICES:,} devices. To fit, {', or '.join(ways)}.{refusal}{unusable_axes(workload_of(job))}"
     )

@@ -150,3 +150,11 @@ def test_405b_is_planned_from_its_dimensions_alone():
 def test_other_families_get_a_plan_that_estimate_confirms(family):
     best = search(job(tiny(family)), top=1).plans[0]
     assert best.estimate.fits and autopar.estimate(best.job) == best.estimate
+
+
+def test_when_nothing_fits_an_axis_that_the_model_lacks_is_named():
+    stated = job(
+        tiny("llama4_text", num_local_experts=4), cluster={"memory_gib": 1}, accelerator={"offload": False}
+    )
+    with pytest.raises(autopar.NoPlanFitsError, match="This model cannot use ep"):
+        search(stated)
