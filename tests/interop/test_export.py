@@ -195,7 +195,7 @@ def test_a_targets_space_holds_plans_that_it_takes(target, tmp_path, monkeypatch
 
 
 def test_another_engine_is_mentioned():
-    assert not export_job(job(engine="megatron"), "megatron").notes
+    assert not export_job(job(engine="megatron", accelerator={"pp_size": 2}), "megatron").notes
     (note,) = export_job(job(accelerator={"pp_size": 2}), "megatron").notes
     assert "priced for engine torch" in note
     assert "zero_stage is left free, which means 1 there, not 3" in note
