@@ -153,6 +153,15 @@ def read_yaml(path: Path, what: str) -> Any:
     return parse_yaml(read_text(path, what), str(path))
 
 
+def read_stored_yaml(path: str | Path, what: str, latest_version: int) -> Any:
+    """A later format is refused before its keys can look like mistakes."""
+    tree = read_yaml(Path(path), what)
+    version = tree.get("version") if isinstance(tree, dict) else None
+    if isinstance(version, int) and version > latest_version:
+        raise InputError(f"the {what} {path} has format {version}, from a later autopar; upgrade it")
+    return tree
+
+
 def read_packaged_yaml(path: Path) -> Any:
     return yaml.load(path.read_text(encoding="utf-8"), _BaseLoader)
 

@@ -17,6 +17,7 @@ from autopar.config.loading import with_values
 from autopar.cost.fitting import Run
 from autopar.errors import AutoparWarning, InputError
 from autopar.hardware.catalog import catalog_name
+from autopar.models.spec import AXES
 from autopar.plan.plan import PLAN_KEYS, plan_of
 from autopar.plan.rules import job_key
 from autopar.plan.workload import workload_of
@@ -36,9 +37,8 @@ _SHORT_KEYS = {key: job_key(key) for key in PLAN_KEYS} | {
         *("training.seq_len", "training.global_batch_size", "training.precision", "training.compile"),
     )
 }
-_SHORT_KEYS |= {
-    axis: job_key(f"{axis}_size") for axis in ("dp", "tp", "cp", "ep", "pp")
-}  # as search heads them
+# As the search's table heads them.
+_SHORT_KEYS |= {axis: job_key(f"{axis}_size") for axis in AXES}
 _SHORT_KEYS["mbs"] = job_key("micro_batch_size")
 _MODEL_KEYS = ("model.pretrained_model_name_or_path", "model.model_name_or_path")
 _BLANKS = ("", "-", "na", "n/a", "#n/a", "nan", "null")

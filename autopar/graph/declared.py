@@ -35,7 +35,7 @@ def is_matched(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _per_token(figure: float) -> Curve:
+def per_token(figure: float) -> Curve:
     return (0.0, 0.0, figure, 0.0)
 
 
@@ -60,16 +60,16 @@ def _declare(kind: Kind, count: OpCount) -> Kind:
             "declared",
             main.block,
             main.zone,
-            flops=_per_token(flops),
-            backward_flops=_per_token(2 * flops),
-            bytes=_per_token(moved),
-            backward_bytes=_per_token(2 * moved),
+            flops=per_token(flops),
+            backward_flops=per_token(2 * flops),
+            bytes=per_token(moved),
+            backward_bytes=per_token(2 * moved),
             kernels=one_kernel,
             backward_kernels=one_kernel,
         )
         ops = (*(op for op in ops if op not in inside), declared)
     if count.saved_bytes_per_token is not None:
-        size = _per_token(count.saved_bytes_per_token)
+        size = per_token(count.saved_bytes_per_token)
         others = (item for item in saved if not is_matched(item.name, count.match))
         saved = (*others, Saved(count.match, main.block, main.zone, bytes=size, fused_bytes=size))
     return replace(kind, ops=ops, saved=saved)
@@ -92,12 +92,12 @@ def with_mtp_layers(graph: ModelGraph, *configs: dict[str, Any]) -> ModelGraph:
         "matmul",
         None,
         STREAM,
-        flops=_per_token(4.0 * width * width),
-        output_bytes=_per_token(width * graph.element_bytes),
+        flops=per_token(4.0 * width * width),
+        output_bytes=per_token(width * graph.element_bytes),
         kernels=(1.0, *ZERO[1:]),
         product=Product("eh_proj.weight", 2 * width, width),
     )
-    inputs = _per_token(4 * width * graph.element_bytes)  # of two norms, and of the projection
+    inputs = per_token(4 * width * graph.element_bytes)  # of two norms, and of the projection
     own = (
         Parameter("eh_proj.weight", (width, 2 * width), "replicated"),
         *(Parameter(f"{name}.weight", (width,), "norm") for name in ("enorm", "hnorm", "shared_head.norm")),

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from math import isclose
 
-from autopar.graph.records import SPLIT, ZERO, Kind, ModelGraph, Op, Product, Saved
+from autopar.graph.declared import per_token
+from autopar.graph.records import SPLIT, ZERO, Curve, Kind, ModelGraph, Op, Product, Saved
 from autopar.models.blocks import Block
 
 
@@ -30,8 +31,8 @@ def with_routed_experts(graph: ModelGraph) -> ModelGraph:
 
 
 def _routed(kind: Kind, block: Block, hidden_size: int, element_bytes: int) -> Kind:
-    def per_token(figure: float) -> tuple[float, float, float, float]:
-        return (0.0, 0.0, float(block.top_k * figure), 0.0)
+    def per_routed_token(figure: float) -> Curve:
+        return per_token(float(block.top_k * figure))
 
     matrices = [
         p for p in kind.parameters if p.block == block.path and p.role == "expert" and len(p.shape) == 3
@@ -47,20 +48,20 @@ def _routed(kind: Kind, block: Block, hidden_size: int, element_bytes: int) -> K
                 block.path,
                 SPLIT,
                 routed=True,
-                flops=per_token(2 * inner * outer),
-                output_bytes=per_token(outer * element_bytes),
+                flops=per_routed_token(2 * inner * outer),
+                output_bytes=per_routed_token(outer * element_bytes),
                 kernels=(1.0, *ZERO[1:]),
                 product=Product(matrix.name, inner, outer, splits_inner=is_last),
             )
         )
-        kept = per_token((inner + outer * (not is_last)) * element_bytes)
+        kept = per_routed_token((inner + outer * (not is_last)) * element_bytes)
         saved.append(Saved(matrix.name, block.path, SPLIT, routed=True, bytes=kept, fused_bytes=kept))
 
     def thinned(op: Op) -> Op:
         if op.block != block.path or op.product or not op.flops[2]:
             return op
         moved = {
-            name: (0.0, 0.0, getattr(op, name)[2] * block.top_k / block.experts, 0.0)
+            name: per_token(getattr(op, name)[2] * block.top_k / block.experts)
             for name in ("bytes", "backward_bytes", "fused_bytes")
         }
         return replace(op, flops=ZERO, backward_flops=ZERO, **moved)  # type: ignore[arg-type]

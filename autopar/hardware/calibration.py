@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from autopar.config.files import dump_yaml, read_yaml, write_atomically
+from autopar.config.files import dump_yaml, read_stored_yaml, write_atomically
 from autopar.config.validation import validate
 from autopar.config.values import Count, NonNegative, Section, Text, Whole
 from autopar.errors import InputError, suggest
@@ -45,10 +45,7 @@ class Calibration:
 
     @classmethod
     def load(cls, path: str | Path) -> "Calibration":
-        tree = read_yaml(Path(path), "calibration")
-        version = tree.get("version") if isinstance(tree, dict) else None
-        if isinstance(version, int) and version > CALIBRATION_FORMAT_VERSION:
-            raise InputError(f"the calibration {path} has format {version}, from a later autopar; upgrade it")
+        tree = read_stored_yaml(path, "calibration", CALIBRATION_FORMAT_VERSION)
         stored = validate(_File, tree, f"the calibration {path}")
         known = [figure.name for figure in (*fields(Efficiency), *fields(Footprint))]
         for name, factor in stored.factors.items():

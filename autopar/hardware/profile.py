@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from autopar.config.files import dump_yaml, read_yaml, write_atomically
+from autopar.config.files import dump_yaml, read_stored_yaml, write_atomically
 from autopar.config.validation import validate
 from autopar.config.values import Count, NonNegative, Rate, Section, Text
 from autopar.errors import InputError
@@ -61,10 +61,7 @@ class Profile(Section):
 
     @classmethod
     def load(cls, path: str | Path) -> "Profile":
-        tree = read_yaml(Path(path), "profile")
-        version = tree.get("version") if isinstance(tree, dict) else None
-        if isinstance(version, int) and version > PROFILE_FORMAT_VERSION:
-            raise InputError(f"the profile {path} has format {version}, from a later autopar; upgrade it")
+        tree = read_stored_yaml(path, "profile", PROFILE_FORMAT_VERSION)
         if isinstance(tree, dict) and "factors" in tree:
             raise InputError(f"cluster.profile names {path}, a calibration; name it as cluster.calibration")
         return validate(cls, tree, f"the profile {path}")

@@ -9,7 +9,7 @@ from autopar.graph.cache import graph_of
 from autopar.graph.records import ModelGraph
 from autopar.graph.routed import with_routed_experts
 from autopar.hardware.catalog import Hardware, hardware_of
-from autopar.models.spec import spec_of
+from autopar.models.spec import AXES, spec_of
 from autopar.modules.entries import NoMatchError, stated_conditions
 from autopar.plan.engines import Engine, engine_named
 
@@ -47,7 +47,7 @@ def refusals_of(job: Job, graph: ModelGraph) -> dict[str, str]:
         return refusals
     # A hook replaces autopar's own step, so what the trace found against that step does not apply.
     hooked = (("tp", "cp", "ep") if spec.parallelize_fn else ()) + (("pp",) if spec.pipelining_fn else ())
-    for axis in ("dp", "tp", "cp", "ep", "pp"):
+    for axis in AXES:
         is_declared = axis in (spec.supported_axes or ())
         if axis in hooked and is_declared:
             refusals.pop(axis, None)
