@@ -129,6 +129,10 @@ class LoraSection(Section):
     rank: Count = Field(8, validation_alias=AliasChoices("rank", "r"))
     alpha: Positive | None = Field(None, validation_alias=AliasChoices("alpha", "lora_alpha"))
     target_modules: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None  # by default every linear
+    dropout: Fraction = Field(0.0, validation_alias=AliasChoices("dropout", "lora_dropout"))
+    modules_to_save: tuple[Text, ...] = ()  # These are trained in full, and saved with the adapter.
+    use_rslora: Flag = False  # Scales by alpha / sqrt(rank), not alpha / rank.
+    merge: Flag = False  # Saves the base with the adapter added in.
 
 
 _TrainingOptions: Any = option_fields("training")
@@ -138,6 +142,9 @@ _AcceleratorOptions: Any = option_fields("accelerator")
 
 class DtypesSection(_DtypeOptions):
     """The formats in which the states are stored."""
+
+    # It is no option of the plan: `auto` is the compute precision, and a search never quantizes a model.
+    frozen_weights: Annotated[Literal["auto", "fp32", "nf4", "int4"], AnyCase] = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -156,6 +163,7 @@ class TrainingSection(_TrainingOptions):
     precision: Annotated[Literal["fp32", "bf16", "fp16", "fp8"], AnyCase] = "bf16"
     dtypes: DtypesSection = Field(default_factory=DtypesSection)
     steps: Count = 1000
+    epochs: Positive | None = None  # Instead of steps.
     max_grad_norm: NonNegative | None = 1.0
     checkpoint_every: Whole = 500
     checkpoints_kept: Count = 3
@@ -212,6 +220,7 @@ class DataSection(Section):
     dataset_config: Text | None = None
     split: Text | None = None
     validation_split: Text | None = None
+    validation_fraction: Fraction | None = None  # The share of the rows that is held out for validation.
     synthetic: Flag = False
     tokenizer: Text | None = None
     chat_template: Annotated[str, Field(min_length=1)] | None = None  # A file, a name or Jinja text.

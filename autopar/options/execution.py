@@ -66,6 +66,14 @@ OPTIONS = (
         ranking=(True, False),
     ),
     Option(
+        key="training.kernels",
+        meaning="With liger, norms, rotary embeddings and gated activations are fused kernels",
+        level="candidate",
+        values=("none", "liger"),
+        opt_in=True,
+        ranking=("liger", "none"),
+    ),
+    Option(
         key="accelerator.async_tp",
         meaning="Overlap tp traffic with the matmuls beside it",
         level="candidate",

@@ -24,7 +24,7 @@ OPTIONS = (
         key="training.dtypes.optimizer_states",
         meaning="The format of the optimizer's moments",
         level="candidate",
-        values=("fp32", "bf16"),
+        values=("fp32", "bf16", "int8"),
         opt_in=True,
         ranking=("bf16", "fp32"),
     ),
