@@ -269,7 +269,9 @@ class Job(Section):
     version: Count = JOB_FORMAT_VERSION
     model: ModelSection
     cluster: ClusterSection
-    engine: Annotated[Literal["torch", "torchtitan", "megatron"], AnyCase] = "torch"
+    engine: Annotated[Literal["torch", "torchtitan", "megatron", "transformers", "deepspeed"], AnyCase] = (
+        "torch"
+    )
     training: TrainingSection
     optimizer: OptimizerSection = Field(default_factory=OptimizerSection)
     data: DataSection = Field(default_factory=DataSection)

@@ -3,12 +3,15 @@
 from autopar.cost.engines.base import CostProfile
 from autopar.cost.engines.fsdp2 import TorchProfile, TorchtitanProfile
 from autopar.cost.engines.megatron import MegatronProfile
+from autopar.cost.engines.trainer import TransformersProfile
 from autopar.plan.engines import Engine
 
 PROFILES: dict[str, CostProfile] = {
     "torch": TorchProfile(),
     "torchtitan": TorchtitanProfile(),
     "megatron": MegatronProfile(),
+    "transformers": TransformersProfile(),
+    "deepspeed": MegatronProfile(),
 }
 
 

@@ -13,6 +13,7 @@ from autopar.plan.engines.base import Engine, kv_heads_of, micro_batches_of
 from autopar.plan.engines.shared_rules import (
     dispatcher_suits_device,
     float8_alignment,
+    frozen_formats,
     tp_overlap_needs_sp,
     tp_splits_logits,
 )
@@ -53,7 +54,8 @@ class Torchtitan(Engine):
         "async_tp": _FLAG,
         "master_weights": ("fp32", "none"),
         "gradients": ("fp32", "bf16"),
-        "optimizer_states": ("fp32", "bf16"),
+        "optimizer_states": ("fp32", "bf16", "int8"),
+        "activation_offload": (0.0, 1.0),
         "fp8_weights": _FLAG,
         "fp8_recipe": ("default", "tensorwise", "mxfp8"),
         "loss_kernel": ("plain", "fused", "chunked"),
@@ -102,6 +104,10 @@ class Torchtitan(Engine):
                 (master_weights == "fp32") | (optimizer_states == "bf16")
             ),
         )
+        # torchtune, which is priced as this engine, has these three.
+        yield frozen_formats(workload, "auto")
+        yield Rule("there is no 8-bit optimizer", lambda optimizer_states: optimizer_states != "int8")
+        yield Rule("activations stay on the device", lambda activation_offload: activation_offload == 0)
         # Earlier releases had these two, and published runs used them.
         yield Rule("weights are not gathered in float8", lambda fp8_weights: ~fp8_weights)
         yield Rule(

@@ -13,6 +13,15 @@ if TYPE_CHECKING:
 _FLOAT8_ALIGNMENT = 16  # cuBLAS multiplies float8 matrices only if their dimensions are multiples of this.
 
 
+def frozen_formats(workload: "Workload", *formats: str) -> Rule:
+    stated = workload.job.training.dtypes.frozen_weights
+    return Rule(
+        f"it cannot store frozen weights in {stated}; "
+        f"set training.dtypes.frozen_weights to {' or '.join(formats)}",
+        lambda: stated in formats,
+    )
+
+
 def tp_splits_logits() -> Rule:
     return Rule("tp always splits the logits", lambda loss_parallel, tp_size: loss_parallel | (tp_size == 1))
 
