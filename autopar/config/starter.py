@@ -3,25 +3,38 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from autopar.config.job import Job
 from autopar.config.loading import load_job
 
 SCHEMA_PATH = Path(__file__).parents[1] / "job.schema.json"
-_JOB = {
+_JOB: dict[str, Any] = {
     "model": {"pretrained_model_name_or_path": "llama-3.1-8b"},
     "cluster": {"device": "h100-sxm-80gb", "nodes": 1, "devices_per_node": 8},
     "engine": "torch",
     "training": {"seq_len": 8192, "global_batch_size": 64, "precision": "bf16", "steps": 1000},
     "optimizer": {"name": "adamw", "lr": 3e-4},
 }
+# On cards that cannot hold the model's 120 GiB of states, the first job is a fine-tune.
+_FULL_TRAINING_GIB = 300
+_LORA_CARD_GIB = 22
+_FINE_TUNE = {
+    "seq_len": 2048,
+    "global_batch_size": 16,
+    "precision": "bf16",
+    "steps": 1000,
+    "lora": {"rank": 16},
+}
 _COMMENTS = {
     "model.pretrained_model_name_or_path": "A preset, a hub id, a folder or a config.json.",
-    "cluster.device": "Such as a100, h100, h200, b200 or mi300x; cpu is processes on this machine.",
-    "engine": "What will run the plan: torch (autopar itself), torchtitan or megatron.",
+    "cluster.device": "Such as rtx-4090, a100, h100, b200 or mi300x; cpu is processes on this machine.",
+    "cluster.host_memory_gib": "Of each node. Offloading needs it.",
+    "engine": "What will run the plan: torch (autopar itself), transformers, deepspeed, torchtitan or megatron.",
     "training.seq_len": "Tokens in a sequence.",
     "training.global_batch_size": "Sequences in a step. The search never changes it.",
     "training.precision": "fp32, bf16, fp16 or fp8.",
+    "training.lora": "Trains adapters on a frozen base. Remove it to train every weight.",
     "optimizer.name": "adamw, muon or sgd.",
 }
 _OPTIONAL = {
@@ -42,6 +55,22 @@ _OPTIONAL = {
 
 def starter_job(overrides: Iterable[str]) -> Job:
     return load_job(_JOB, overrides)
+
+
+def starter_job_for(
+    cluster: dict[str, Any], card_gib: float, has_bf16: bool, overrides: Iterable[str]
+) -> Job:
+    """A first job that fits these cards, with a batch that they can share evenly."""
+    cards = cluster["devices_per_node"]
+    training: dict[str, Any] = dict(
+        _JOB["training"] if cards * card_gib >= _FULL_TRAINING_GIB else _FINE_TUNE
+    )
+    training["global_batch_size"] = -(-training["global_batch_size"] // cards) * cards
+    if card_gib < _LORA_CARD_GIB:
+        training["dtypes"] = {"frozen_weights": "nf4"}
+    if not has_bf16:
+        training["precision"] = "fp16"
+    return load_job(_JOB | {"cluster": cluster, "training": training}, overrides)
 
 
 def commented(job: Job, text: str) -> str:

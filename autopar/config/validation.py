@@ -8,6 +8,8 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from autopar.config.foreign_keys import advice_for
+from autopar.config.job import Job
 from autopar.errors import InputError, suggest
 
 _MOST_REPORTED = 8
@@ -94,6 +96,8 @@ def _way_out(schema: type[BaseModel], place: Sequence[str | int]) -> str:
     name = str(place[-1]).lower()
     if elsewhere := [key for key in _all_keys(schema) if key.rpartition(".")[2] == name]:
         return f"did you mean {' or '.join(elsewhere)}?"
+    if issubclass(schema, Job) and (advice := advice_for(name)):
+        return advice
     siblings = _fields_at(schema, place[:-1])
     starting_alike = [key for key in siblings if key.startswith(f"{name}_")]
     return f"did you mean {' or '.join(starting_alike)}?" if starting_alike else suggest(name, siblings)

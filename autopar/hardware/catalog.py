@@ -73,7 +73,7 @@ def _uncalibrated(cluster: ClusterSection) -> Hardware:
         flops_per_s=figures["tflops"] * 1e12,
         fp8_flops_per_s=figures["fp8_tflops"] * 1e12 if "fp8_tflops" in figures else None,
         fp32_flops_per_s=figures["fp32_tflops"] * 1e12,
-        memory_bytes=(figures["memory_gib"] or _host_memory_gib() / cluster.devices_per_node) * GIB,
+        memory_bytes=(figures["memory_gib"] or physical_memory_gib() / cluster.devices_per_node) * GIB,
         reserved_bytes=figures["reserved_gib"] * GIB,
         memory_margin=cluster.memory_margin,
         memory_bytes_per_s=figures["memory_gb_per_s"] * 1e9,
@@ -106,6 +106,6 @@ def _own_device(cluster: ClusterSection, stated: dict[str, Any]) -> dict[str, An
     }
 
 
-def _host_memory_gib() -> float:
+def physical_memory_gib() -> int:
     # Whole GiB, so that a study's identity survives the small changes that a reboot makes.
     return max(1, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // GIB)

@@ -20,6 +20,7 @@ from autopar.hardware.figures import Hardware
 from autopar.hardware.profile import PROFILE_FORMAT_VERSION, Overheads, Profile, Rates
 from autopar.launch.starting import joined_group, run_ranks
 from autopar.measuring.figures import Figures
+from autopar.measuring.machine import visible_cards
 from autopar.measuring.timings import Timer, Timing, collective_timings, kernel_timings
 from autopar.models.build import DTYPES
 from autopar.parallel.apply import device_type, parallelize
@@ -75,13 +76,15 @@ def _probe(job: Job | None) -> Job:
 
 
 def _here() -> dict[str, Any]:
-    if not torch.cuda.is_available():
+    cards = visible_cards()
+    if cards is None:
         return {"device": "cpu", "devices_per_node": 2}
-    title = torch.cuda.get_device_name(int(os.environ.get("LOCAL_RANK", 0)))
-    name = catalog_name(title)
+    name = catalog_name(cards.title)
     if name is None:
-        raise InputError(f"this machine's {title} is not in the catalog; give a JOB that states the cluster")
-    return {"device": name, "devices_per_node": torch.cuda.device_count()}
+        raise InputError(
+            f"this machine's {cards.title} is not in the catalog; give a JOB that states the cluster"
+        )
+    return {"device": name, "devices_per_node": cards.count}
 
 
 def _time_rank(probe: Job, quick: bool) -> _Timed:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from autopar.config.choices import stated_choices
+from autopar.config.choices import is_stated, stated_choices
 from autopar.config.job import MAX_DEVICES, Job
 from autopar.config.loading import with_values
 from autopar.cost.estimate import Estimate, price
 from autopar.errors import InputError, NoPlanFitsError
 from autopar.hardware.figures import GIB
 from autopar.options import option_named
+from autopar.plan.engines import ENGINES
 from autopar.plan.plan import Plan
 from autopar.plan.rules import domain, job_key
 from autopar.plan.workload import Workload
@@ -27,6 +28,10 @@ _LAYOUTS_COMPARED = 12
 _TRIALS_FOR_A_FIT = 30
 _DOUBLINGS = 10
 _AMPLE_HOST_GIB = 1 << 30
+_CARDS_IN_A_MACHINE = (2, 4, 8)
+_SUGGESTED_RANK = 16
+_8_BIT_STATES = {"training.dtypes.optimizer_states": "int8"}
+_4_BIT_BASE = {"training.dtypes.frozen_weights": "nf4"}
 
 
 def no_fit_error(job: Job, frontier: Frontier) -> NoPlanFitsError:
@@ -53,14 +58,13 @@ def _listed(fixes: Iterable[str]) -> str:
 
 def _host_shortage(job: Job, workload: Workload) -> str | None:
     """The start of the message, where a plan would fit by offloading to a larger host."""
-    if (
-        job.accelerator.offload is False
-        or workload.hardware.is_cpu
-        or True not in domain(workload, "offload")
-    ):
+    if workload.hardware.is_cpu:
         return None
-    found = _any_fit(job, {"accelerator.offload": True, "cluster.host_memory_gib": _AMPLE_HOST_GIB})
-    needed_gib, held_gib = found.host_memory_gib if found else 0, workload.hardware.host_memory_bytes / GIB
+    allowed = stated_choices(job).get("offload") or domain(workload, "offload")
+    ample = {"cluster.host_memory_gib": _AMPLE_HOST_GIB}
+    found = (_any_fit(job, ample | {"accelerator.offload": value}) for value in allowed if value)
+    needed_gib = min((estimate.host_memory_gib for estimate in found if estimate), default=0)
+    held_gib = workload.hardware.host_memory_bytes / GIB
     if needed_gib <= held_gib:
         return None
     return (
@@ -93,15 +97,42 @@ def _fixes(job: Job) -> Iterator[str]:
     if len(stated) > 1 and not freed and has_a_fit(job, dict.fromkeys(stated)):
         yield f"set all of {', '.join(stated)} to auto"
     free_dp = {key: None for key in stated if key.startswith("accelerator.dp_")}
-    larger = (job.cluster.nodes << step for step in range(1, _DOUBLINGS + 1))
-    for nodes in (nodes for nodes in larger if nodes * job.cluster.devices_per_node <= MAX_DEVICES):
-        if has_a_fit(job, free_dp | {"cluster.nodes": nodes}):
-            yield f"raise cluster.nodes to {nodes}" + ", and leave dp free" * bool(free_dp)
+    for key, count in _larger_clusters(job):
+        if has_a_fit(job, free_dp | {key: count}):
+            yield f"raise {key} to {count}" + ", and leave dp free" * bool(free_dp)
             break
     for seq_len in (job.training.seq_len >> step for step in range(1, 5)):
         if seq_len and has_a_fit(job, {"training.seq_len": seq_len}):
             yield f"lower training.seq_len to {seq_len}"
             break
+    yield from _fine_tuning_fixes(job)
+
+
+def _larger_clusters(job: Job) -> Iterator[tuple[str, int]]:
+    """One machine gets more cards before it gets a second machine."""
+    nodes, cards = job.cluster.nodes, job.cluster.devices_per_node
+    if nodes == 1:
+        yield from (("cluster.devices_per_node", more) for more in _CARDS_IN_A_MACHINE if more > cards)
+    larger = (nodes << step for step in range(1, _DOUBLINGS + 1))
+    yield from (("cluster.nodes", more) for more in larger if more * cards <= MAX_DEVICES)
+
+
+def _fine_tuning_fixes(job: Job) -> Iterator[str]:
+    """What users of one machine do to fit. Each changes what is trained, so no search does it unasked."""
+    if job.cluster.nodes > 1:
+        return
+    training = job.training
+    if not is_stated(job, option_named("optimizer_states")) and has_a_fit(job, _8_BIT_STATES):
+        yield "keep the optimizer's states in 8 bits: set training.dtypes.optimizer_states to int8"
+    if ENGINES[job.engine].model_types is not None:  # No adapters can be exported for it.
+        return
+    lora = {} if training.lora else {"training.lora.rank": _SUGGESTED_RANK}
+    stated = f"training.lora.rank to {_SUGGESTED_RANK}"
+    if lora and has_a_fit(job, lora):
+        yield f"train adapters on a frozen base (LoRA): set {stated}"
+    elif training.dtypes.frozen_weights in ("auto", "fp32") and has_a_fit(job, lora | _4_BIT_BASE):
+        keys = f"{stated} and " * bool(lora) + "training.dtypes.frozen_weights to nf4"
+        yield f"train adapters on a 4-bit base (QLoRA): set {keys}"
 
 
 def _opt_in_fixes(branch: Branch, plan: Plan, estimate: Estimate) -> Iterator[str]:
