@@ -65,6 +65,7 @@ def _uncalibrated(cluster: ClusterSection) -> Hardware:
         stated["inter_node_gb_per_s"] = cluster.node_network_gb_per_s / cluster.devices_per_node
     figures = (_table("devices")[name] if name else _own_device(cluster, stated)) | stated
     host_gib = figures.get("host_gib_per_device", _HOST_GIB_PER_DEVICE) * cluster.devices_per_node
+    host_gib = max(host_gib, figures.get("least_host_gib", 0))
     return Hardware(
         device=name or cluster.device,
         architecture=figures["architecture"],

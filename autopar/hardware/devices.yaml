@@ -188,6 +188,120 @@ l40s-pcie-48gb:
   intra_node_gb_per_s: 32
   inter_node_gb_per_s: 6.25
   processors: 142
+# The next eight are on PCIe x16 without a peer-to-peer path, and 10 Gb/s Ethernet is assumed between nodes.
+# Their tensor rates are those with fp32 accumulation. `least_host_gib` is the most that a desktop board
+# usually takes, which is assumed where a job does not state its host's memory.
+rtx-3090:
+  source: NVIDIA Ampere GA102 white paper; PCIe 4.0
+  aliases: ["3090", rtx3090, geforce-rtx-3090]
+  architecture: ampere
+  kernels: geforce
+  tflops: 71
+  fp32_tflops: 35.6
+  memory_gib: 23.6
+  reserved_gib: 0.5
+  memory_gb_per_s: 936
+  intra_node_gb_per_s: 32
+  inter_node_gb_per_s: 1.25
+  least_host_gib: 192
+  processors: 82
+rtx-4090:
+  source: NVIDIA Ada white paper; PCIe 4.0
+  aliases: ["4090", rtx4090, geforce-rtx-4090]
+  architecture: ada
+  kernels: geforce
+  tflops: 165.2
+  fp8_tflops: 330.3
+  fp32_tflops: 82.6
+  memory_gib: 23.6
+  reserved_gib: 0.5
+  memory_gb_per_s: 1008
+  intra_node_gb_per_s: 32
+  inter_node_gb_per_s: 1.25
+  least_host_gib: 192
+  processors: 128
+rtx-5090:
+  source: NVIDIA RTX Blackwell white paper; PCIe 5.0. It lacks the kernels that are written for the B200
+  aliases: ["5090", rtx5090, geforce-rtx-5090]
+  architecture: rtx_blackwell
+  kernels: geforce
+  tflops: 209.5
+  fp8_tflops: 419
+  fp32_tflops: 104.8
+  memory_gib: 31.4
+  reserved_gib: 0.5
+  memory_gb_per_s: 1792
+  intra_node_gb_per_s: 64
+  inter_node_gb_per_s: 1.25
+  host_link_gb_per_s: 64
+  least_host_gib: 192
+  processors: 170
+rtx-a5000:
+  source: NVIDIA RTX A5000 data sheet; PCIe 4.0, without an NVLink bridge
+  aliases: [a5000]
+  architecture: ampere
+  kernels: workstation
+  tflops: 111.1
+  fp32_tflops: 27.8
+  memory_gib: 23.6
+  reserved_gib: 0.5
+  memory_gb_per_s: 768
+  intra_node_gb_per_s: 32
+  inter_node_gb_per_s: 1.25
+  processors: 64
+rtx-a6000:
+  source: NVIDIA RTX A6000 data sheet; PCIe 4.0, without an NVLink bridge
+  aliases: [a6000]
+  architecture: ampere
+  kernels: workstation
+  tflops: 154.8
+  fp32_tflops: 38.7
+  memory_gib: 47.4
+  reserved_gib: 0.5
+  memory_gb_per_s: 768
+  intra_node_gb_per_s: 32
+  inter_node_gb_per_s: 1.25
+  processors: 84
+a10:
+  source: NVIDIA A10 data sheet; PCIe 4.0
+  aliases: [a10-24gb]
+  architecture: ampere
+  kernels: low_power
+  tflops: 125
+  fp32_tflops: 31.2
+  memory_gib: 22.0
+  reserved_gib: 0.5
+  memory_gb_per_s: 600
+  intra_node_gb_per_s: 32
+  inter_node_gb_per_s: 1.25
+  processors: 72
+l4:
+  source: NVIDIA L4 data sheet; PCIe 4.0
+  aliases: [l4-24gb]
+  architecture: ada
+  kernels: low_power
+  tflops: 121
+  fp8_tflops: 242
+  fp32_tflops: 30.3
+  memory_gib: 22.0
+  reserved_gib: 0.5
+  memory_gb_per_s: 300
+  intra_node_gb_per_s: 32
+  inter_node_gb_per_s: 1.25
+  processors: 58
+t4:
+  source: NVIDIA T4 data sheet; PCIe 3.0. Its tensor rate is for fp16, as it has no bf16
+  aliases: [tesla-t4, t4-16gb]
+  architecture: turing
+  tflops: 65
+  fp32_tflops: 8.1
+  memory_gib: 14.6
+  reserved_gib: 0.5
+  memory_gb_per_s: 320
+  intra_node_gb_per_s: 16
+  inter_node_gb_per_s: 1.25
+  host_link_gb_per_s: 16
+  processors: 40
 mi300x-192gb:
   source: AMD Instinct MI300X data sheet; seven Infinity Fabric links of 64 GB/s each way
   aliases: [mi300x, instinct-mi300x, instinct-mi300x-oam]

@@ -8,6 +8,7 @@ ampere: &gpu
   memory: 0.70
   intra_node: 0.83
   inter_node: 0.91
+  host_link: 0.83
   gather_share: 1.0
   matmul_ramp: 207
   softmax_width: 62
@@ -66,6 +67,41 @@ ascend:
   matmul: 0.577
   attention: 0.35
   tuned_attention: 0.35
+# Cards on PCIe without a peer-to-peer path. NCCL copies their traffic through host memory, with kernels
+# that keep processors busy all the while, so it is slow and little of it hides behind work.
+workstation: &through_host
+  <<: *gpu
+  matmul: 0.65
+  attention: 0.40
+  tuned_attention: 0.60
+  memory: 0.80
+  intra_node: 0.25
+  dp_exposure: 6.0
+  matmul_ramp: 96
+  softmax_width: 32
+  intra_node_latency_s: 10.0e-6
+# A GeForce card accumulates in fp32 at half of its tensor cores' rate, so neither power nor operands limit it.
+geforce:
+  <<: *through_host
+  matmul: 0.95
+  fp8_matmul: 0.85
+  attention: 0.60
+  tuned_attention: 0.87
+  matmul_ramp: 48
+  softmax_width: 16
+# These have 70 to 150 W, which holds their clocks far below the data sheet's under a steady load.
+low_power: &low_power
+  <<: *through_host
+  matmul: 0.52
+  fp8_matmul: 0.50
+  attention: 0.32
+  tuned_attention: 0.48
+# FlashAttention needs Ampere. PyTorch falls back to its slower memory-efficient kernel.
+turing:
+  <<: *low_power
+  matmul: 0.40
+  attention: 0.18
+  tuned_attention: 0.18
 cpu:
   matmul: 0.80
   fp8_matmul: 0.80
@@ -74,6 +110,7 @@ cpu:
   memory: 0.80
   intra_node: 0.80
   inter_node: 0.80
+  host_link: 0.80
   gather_share: 0.4  # gloo scatters by reducing everything, and gathers through a copy
   matmul_ramp: 16
   softmax_width: 32

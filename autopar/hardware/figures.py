@@ -7,7 +7,7 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Efficiency:
-    """How near kernels come to the nominal figures. The first seven are shares of a nominal rate."""
+    """How near kernels come to the nominal figures. The first eight are shares of a nominal rate."""
 
     matmul: float
     fp8_matmul: float
@@ -16,6 +16,7 @@ class Efficiency:
     memory: float
     intra_node: float
     inter_node: float
+    host_link: float
     gather_share: float  # an all-gather's or a reduce-scatter's rate on a link, over an all-reduce's
     matmul_ramp: float  # inner dimension at which filling and draining a tile takes half the time
     softmax_width: float  # head width at which a score's matmuls take as long as its softmax
@@ -51,7 +52,7 @@ class Footprint:
 @dataclass(frozen=True)
 class Hardware:
     device: str
-    architecture: str  # ampere, hopper, blackwell, cdna3, ascend or cpu
+    architecture: str  # as in devices.yaml, such as ampere, hopper, cdna3 or cpu
     nodes: int
     devices_per_node: int
     flops_per_s: float
@@ -86,6 +87,10 @@ class Hardware:
         return self.device == "cpu"
 
     @property
+    def has_bf16(self) -> bool:
+        return self.architecture != "turing"
+
+    @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
 
@@ -106,6 +111,10 @@ class Hardware:
     @property
     def achieved_bytes_per_s(self) -> float:
         return self.memory_bytes_per_s * self.efficiency.memory
+
+    @property
+    def achieved_host_bytes_per_s(self) -> float:
+        return self.host_link_bytes_per_s * self.efficiency.host_link
 
     @property
     def usable_bytes(self) -> float:

@@ -25,8 +25,8 @@ OPTIONS = (
         meaning="The format of the optimizer's moments",
         level="candidate",
         values=("fp32", "bf16", "int8"),
+        # They have no ranking, since narrower moments may be slower to update.
         opt_in=True,
-        ranking=("bf16", "fp32"),
     ),
     Option(
         key="training.dtypes.fp8_weights",

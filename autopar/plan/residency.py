@@ -7,12 +7,22 @@ import numpy as np
 from autopar.hardware.collectives import Array
 
 FP32 = 4  # bytes
+INT8_BLOCK = 256  # The elements of an 8-bit optimizer state that share an fp32 scale.
 LOSS_CHUNK_LOGITS = 1 << 24  # The loss of engine torch upcasts this many logits at a time.
 
 
 def format_bytes(name: Array) -> Array:
-    """Of one element, for a value of `training.dtypes`."""
-    return np.where(name == "bf16", 2, FP32)
+    """Of one element, for a value of `training.dtypes`. An int8 state also has its block's scale."""
+    return np.where(name == "bf16", 2, np.where(name == "int8", 1 + FP32 / INT8_BLOCK, FP32))
+
+
+def is_adapter_input(name: str) -> bool:
+    """Whether a weight is the first of a LoRA adapter's two matrices, which peft names lora_A."""
+    return ".lora_A." in name
+
+
+def has_one_micro_batch(plan: Any, global_batch_size: int) -> Array:
+    return global_batch_size == plan.dp_size * plan.micro_batch_size
 
 
 def pipeline_runs(plan: Any, global_batch_size: int) -> Array:

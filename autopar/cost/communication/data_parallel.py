@@ -20,6 +20,7 @@ from autopar.plan.residency import pipeline_runs
     "pp_micro_batches",
     "dp_overlap",
     "gradients",
+    "master_weights",
     needs=(states, layer_passes),
 )
 def data_parallel_costs(pricer: Pricer, plans: Candidates, own: States, passes: Passes) -> Costs:
@@ -29,7 +30,9 @@ def data_parallel_costs(pricer: Pricer, plans: Candidates, own: States, passes: 
     regathers = ((plans.zero_stage == 3) | (offloads & (plans.zero_stage == 0))) & ~is_piped
     gathers_each = regathers | ((plans.zero_stage == 2) & ~is_piped & profile.gathers_each_micro_batch)
     scatters_each = ((plans.zero_stage >= 2) | offloads) & ~is_piped
-    hidden = plans.dp_overlap * hidden_share(hardware, profile.dp_overlap, hardware.efficiency.dp_exposure)
+    # A lone rank's only traffic is with the host, and those copies take no processors from its work.
+    exposure = np.where(plans.dp_size * plans.cp_size > 1, hardware.efficiency.dp_exposure, 1)
+    hidden = plans.dp_overlap * hidden_share(hardware, profile.dp_overlap, exposure)
 
     in_backward_s = regathers * own.gather_s + scatters_each * own.scatter_s
     beside_s = passes.backward_s[..., None] + passes.recompute_s

@@ -134,7 +134,7 @@ def layer_costs(
 def _offload_s(pricer: Pricer, moved_bytes: np.ndarray, passes: Passes) -> np.ndarray:
     """Activations leave for the host during forward, and return during backward."""
     hardware = pricer.hardware
-    link = np.asarray(hardware.host_link_bytes_per_s * hardware.efficiency.intra_node)[..., None]
+    link = np.asarray(hardware.achieved_host_bytes_per_s)[..., None]
     hidden = np.asarray(hidden_share(hardware, pricer.profile.offload_overlap))[..., None]
     leaving_s, returning_s = (
         exposed_s(moved_bytes / link, beside_s[..., None], hidden)

@@ -10,6 +10,8 @@ from autopar.graph.records import LOGITS
 from autopar.plan.residency import FP32, LOSS_CHUNK_LOGITS
 from autopar.plan.sharding import work_ways
 
+_LIGER_LOSS_PASSES = 3  # Its kernel reads the logits twice, and writes their gradient over them.
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -23,7 +25,10 @@ class Loss:
 
 def loss_of(pricer: Pricer, plans: Candidates) -> Loss:
     chunks, share = pricer.workload.graph.loss_chunks, pricer.hardware.footprint.logits
-    loss = _chunked(pricer, plans, chunks) if chunks else _whole(pricer, plans)
+    if chunks and pricer.profile.sizes_loss_chunks:
+        loss = _liger_chunked(pricer, plans)
+    else:
+        loss = _chunked(pricer, plans, chunks) if chunks else _whole(pricer, plans)
     return Loss(loss.forward_s, loss.backward_s, share * loss.kept_bytes, share * loss.scratch_bytes)
 
 
@@ -65,3 +70,21 @@ def _chunked(pricer: Pricer, plans: Candidates, chunks: int) -> Loss:
     )
     backward_s = (1 + pricer.profile.recomputes_loss_chunks) * each_way_s
     return Loss(each_way_s, backward_s, 0 * scratch, scratch + weight * (chunks > 1))
+
+
+def _liger_chunked(pricer: Pricer, plans: Candidates) -> Loss:
+    """Liger's fused linear cross-entropy takes a power of two of the rows at a time, and works in place.
+
+    It computes the gradients in forward, and keeps them for backward.
+    """
+    graph, size = pricer.workload.graph, pricer.workload.graph.element_bytes
+    tokens = plans.micro_batch_size * pricer.workload.seq_len / plans.cp_size
+    wanted_rows = np.ceil(tokens / np.ceil(graph.vocab_size / graph.hidden_size))
+    rows = np.minimum(2 ** np.ceil(np.log2(wanted_rows)), tokens)
+    trains = any(parameter.trainable for parameter in graph.head.parameters if parameter.role == "head")
+    weight = trains * graph.hidden_size * graph.vocab_size
+    # Each chunk's part of the head's gradient is upcast, and added to the sum.
+    scratch = size * (rows * graph.vocab_size + tokens * graph.hidden_size) + (2 * size + FP32) * weight
+    moved = _LIGER_LOSS_PASSES * size * tokens * graph.vocab_size
+    each_way_s = moved / 2 / pricer.hardware.achieved_bytes_per_s
+    return Loss(each_way_s, each_way_s, 0 * scratch, scratch)

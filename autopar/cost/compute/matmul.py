@@ -12,6 +12,7 @@ from autopar.graph.records import KEY_VALUE, Op
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
 from autopar.options.policy import Site
+from autopar.plan.residency import FP32, is_adapter_input
 from autopar.plan.workload import Workload
 
 TILE = 128  # rows and columns of the output that one processor computes at a time
@@ -58,6 +59,11 @@ class Matmuls(Table):
         self.trains = self.row(_trains)
         self.has_input_grad = self.row(lambda _, op: op.matmul.backward_matmuls) - self.trains
         self.experts = self.row(_experts)
+        self.is_quantized = self.row(
+            lambda group, op: op.matmul.weight in profile.quantization.names(workload, group.layer_type), bool
+        )
+        upcasts = profile.autocasts and workload.graph.element_bytes < FP32
+        self.upcasts_input = self.row(lambda _, op: upcasts and is_adapter_input(op.matmul.weight), bool)
         self.is_rerun = 1 - self.row(_ends_its_layer) * profile.recompute_stops_early
 
     def site(self, index: int, **known: Any) -> Site:
@@ -101,6 +107,8 @@ class Matmuls(Table):
             for is_gathered in (~self.splits_inner, self.splits_inner)
         )
         forward_s = matmuls_s(some_rows, inner, outer) + cast_s * inner * (input_rows + casts_weight * outer)
+        prepare_s, prepare_kernels = self._preparation(plans, hardware, rows * inner, groups * inner * outer)
+        forward_s = forward_s + prepare_s
         # A chunked head may be redone in backward, and sums its chunks' weight gradients.
         is_redone = (self.chunks > 0) & self.profile.recomputes_loss_chunks
         input_grad_s = (
@@ -115,14 +123,27 @@ class Matmuls(Table):
         kernels = launches * (1 + 2 * self.is_cast) + on_dtensors * DTENSOR_LAUNCHES
         return Work(
             forward_s=forward_s,
-            input_grad_s=self.has_input_grad * input_grad_s,
+            input_grad_s=self.has_input_grad * (input_grad_s + prepare_s),
             weight_grad_s=self.trains * (matmuls_s(inner, some_rows, outer) + summing_s),
-            forward_kernels=kernels,
-            backward_kernels=kernels * (self.has_input_grad + self.trains),
-            scratch_bytes=groups * some_rows * (inner + outer) * size,
+            forward_kernels=kernels + prepare_kernels,
+            backward_kernels=kernels * (self.has_input_grad + self.trains)
+            + self.has_input_grad * prepare_kernels,
+            scratch_bytes=(groups * some_rows * (inner + outer) + self.is_quantized * inner * outer) * size,
             rerun_s=forward_s * self.is_rerun,
             output_bytes=output_bytes,
         )
+
+    def _preparation(
+        self, plans: Candidates, hardware: Hardware, inputs: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        """Returns the time and the kernels that dequantize a weight, or cast an input to fp32 and back."""
+        quantization, size = self.profile.quantization, self.workload.graph.element_bytes
+        upcasts = self.upcasts_input & (plans.master_weights == "fp32") & ~plans.compile
+        moved = (
+            self.is_quantized * quantization.traffic_bytes * weights + upcasts * 2 * (size + FP32) * inputs
+        )
+        kernels = self.is_quantized * quantization.kernels + 2 * upcasts
+        return moved / hardware.achieved_bytes_per_s + kernels * hardware.efficiency.kernel_s, kernels
 
 
 def is_fp8(workload: Workload, profile: CostProfile, op: Op) -> bool:

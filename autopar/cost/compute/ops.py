@@ -27,6 +27,7 @@ SHAPE_OPTIONS = (
     "sequence_parallel",
     "loss_parallel",
 )
+_KERNEL_OPTIONS = ("compile", "kernels", "loss_kernel", "fp8_recipe", "permute_fusion", "master_weights")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Ops:
     freed_by_attention_bytes: np.ndarray
 
 
-@term(*SHAPE_OPTIONS, "compile", "loss_kernel", "fp8_recipe", "permute_fusion", is_kept=True)
+@term(*SHAPE_OPTIONS, *_KERNEL_OPTIONS, is_kept=True)
 def ops(pricer: Pricer, plans: Candidates) -> Ops:
     *tables, saved = _tables(pricer.workload, pricer.profile)
     matmul, attention, scans, elementwise = (

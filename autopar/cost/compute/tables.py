@@ -18,6 +18,8 @@ from autopar.options.policy import Policy, Site
 from autopar.plan.sharding import is_latent_attention, work_ways
 from autopar.plan.workload import Workload
 
+_FUSED_BY_LIGER = ("norm", "rotary", "activation")
+
 
 @dataclass(frozen=True)
 class Work:
@@ -89,13 +91,14 @@ class Table:
         return fixed + self.seq_len * (per_position + plans.micro_batch_size * per_sequence) / token_ways
 
     def is_fused(self, plans: Candidates) -> np.ndarray:
-        """Whether each entry is one kernel, by the engine's own code or by compilation."""
+        """Whether each entry is one kernel, by the engine's own code, by Liger's or by compilation."""
         if "fusion" not in self._curves:
-            self._curves["fusion"] = np.array(
-                [self.row(lambda _, item: item.fusion in self.profile.fused), self.row(self._compiles)], bool
-            )
-        always, compiled = self._curves["fusion"]
-        return (always & (plans.permute_fusion | ~self._is_routing)) | (compiled & plans.compile)
+            always = self.row(lambda _, item: item.fusion in self.profile.fused)
+            by_liger = self.row(lambda _, item: item.fusion in _FUSED_BY_LIGER)
+            self._curves["fusion"] = np.array([always, self.row(self._compiles), by_liger], bool)
+        always, compiled, by_liger = self._curves["fusion"]
+        on_request = (compiled & plans.compile) | (by_liger & (plans.kernels == "liger"))
+        return (always & (plans.permute_fusion | ~self._is_routing)) | on_request
 
     def _compiles(self, group: LayerGroup, item: Op | Saved) -> bool:
         block = block_of(group, item)

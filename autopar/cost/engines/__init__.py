@@ -1,6 +1,7 @@
 """How each engine spends time and memory. What each can run is in plan/engines."""
 
 from autopar.cost.engines.base import CostProfile
+from autopar.cost.engines.deepspeed import DeepSpeedProfile
 from autopar.cost.engines.fsdp2 import TorchProfile, TorchtitanProfile
 from autopar.cost.engines.megatron import MegatronProfile
 from autopar.cost.engines.trainer import TransformersProfile
@@ -11,7 +12,7 @@ PROFILES: dict[str, CostProfile] = {
     "torchtitan": TorchtitanProfile(),
     "megatron": MegatronProfile(),
     "transformers": TransformersProfile(),
-    "deepspeed": MegatronProfile(),
+    "deepspeed": DeepSpeedProfile(),
 }
 
 

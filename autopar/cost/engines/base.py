@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from autopar.cost.engines.quantization import BITSANDBYTES, Quantization
 from autopar.cost.engines.records import Activations, Elements, StateBytes, States, Transients
 from autopar.cost.parts import Parts
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
-from autopar.plan.residency import FP32, keeps_weights_gathered
+from autopar.plan.residency import FP32, format_bytes, keeps_weights_gathered
 from autopar.plan.workload import Workload
+
+# Beyond reading and writing the weight and each state, a step reads the gradient for its norm,
+# scales it, and reads it again.
+GRADIENT_PASSES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +26,7 @@ class CostProfile:
     fused: tuple[str, ...] = ()  # The kinds of elementwise op that are one kernel even without compilation.
     compiles_moe: bool = True
     has_tuned_attention: bool = False  # Transformer Engine's, not PyTorch's.
+    attention_speedup: float = 1.0  # Of its FlashAttention, over the kernels that `attention` is fitted to.
     tunes_latent_attention: bool = False  # It gives cuDNN the heads whose keys and values differ in width.
     has_kernel_for_every_mixer: bool = True  # For windows, soft-capping, sinks and scans.
     eager_bytes_per_score: float = 6  # Kept by unfused attention, without dropout.
@@ -39,6 +45,8 @@ class CostProfile:
     balances_in_turn: bool = False  # Under forced balance, it gives each token neighbouring experts.
     keeps_expert_outputs: bool = False  # Its own dispatcher weights them in fp32, and saves them so.
     caches_fp8_weights: bool = False  # It casts a weight to float8 once a step, and keeps the copy.
+    autocasts: bool = False  # An fp32 adapter's input is cast to fp32 by peft, and back by autocast.
+    quantization: Quantization = BITSANDBYTES
     # The loss
     loss_kept_bytes: float = 0  # For each logit, besides itself, until backward.
     loss_scratch_bytes: float = 0  # For each logit, besides its gradient, during backward.
@@ -47,6 +55,7 @@ class CostProfile:
     fused_loss_passes: float = 7  # The same two figures for a loss that leaves the logits in 16 bits.
     fused_loss_scratch_bytes: float = 4
     recomputes_loss_chunks: bool = False  # Otherwise each chunk's backward follows its forward at once.
+    sizes_loss_chunks: bool = False  # As Liger does, so that a chunk is about as large as the head's input.
     # Pipelines
     keeps_pipeline_buffers: bool = False  # One to receive each micro-batch, and one for its gradient.
     boundaries_in_flight: int  # How many of a stage's input and output it holds until backward.
@@ -64,7 +73,10 @@ class CostProfile:
     # States
     pads_shards: bool = False  # It shards each parameter along one dim, which it pads to the number of ranks.
     gathers_each_micro_batch: bool = False  # At zero stage 2, without a pipeline.
+    shards_weights_below_stage_3: bool = True  # Otherwise each rank stores them whole there.
+    offloads_sharded_gradients: bool = False  # From zero stage 2, they follow the optimizer to the host.
     allocator_slack: float  # Reserved but unused, as a share of the tensors.
+    allocator_cache: float = 0.0  # As much again in freed blocks, which it keeps while the device has room.
 
     def exposed_send_share(self, virtual_stages: Array) -> Array:
         """Of the transfers between stages, once the pipeline is full."""
@@ -73,17 +85,30 @@ class CostProfile:
     def state_bytes(self, workload: Workload, plans: Any, counts: Elements) -> StateBytes:
         raise NotImplementedError
 
-    def gathered_elements(self, plans: Any, used: Array, trained: Array) -> Array:
-        """Of the weights that a part uses, those that its all-gather carries."""
-        return used
+    def shards_weights(self, plans: Any) -> Array:
+        return (plans.zero_stage == 3) | self.shards_weights_below_stage_3
 
     def computes_with_copies(self, workload: Workload, plans: Any) -> Array:
         """Whether ranks compute with a gathered copy of the weights that they store."""
         raise NotImplementedError
 
-    def reduces_after_peak(self, workload: Workload, plans: Any) -> Array:
-        """Whether the stored gradients come into being only after the activations have peaked."""
-        return False
+    def gathers_frozen_weights(self, workload: Workload, plans: Any, shards: Array) -> Array:
+        """Whether frozen weights, which `shards` ranks share, are copied along with the trained ones."""
+        return np.True_
+
+    def summed_element_bytes(self, plans: Any) -> Array:
+        """The size of a gradient that is summed whole, or that waits in the buffer of a reduction."""
+        return FP32
+
+    def absent_gradient_bytes(self, workload: Workload, plans: Any, states: States) -> Array:
+        """The stored gradients that come into being only after the activations have peaked."""
+        return states.update_gradient_bytes
+
+    def update_s(self, workload: Workload, hardware: Hardware, plans: Any, counts: Elements) -> Array:
+        """The optimizer's step on the device."""
+        weight = np.where(plans.master_weights == "none", workload.graph.element_bytes, FP32)
+        moved = counts.shard_trained * (GRADIENT_PASSES * format_bytes(plans.gradients) + 2 * weight)
+        return (moved + 2 * counts.moment_bytes(plans.optimizer_states)) / hardware.achieved_bytes_per_s
 
     def copy_times_s(
         self, workload: Workload, hardware: Hardware, plans: Any, states: States

@@ -6,13 +6,20 @@ from typing import Any
 import numpy as np
 
 from autopar.cost.engines.base import CostProfile
+from autopar.cost.engines.quantization import OWN_NF4, Quantization
 from autopar.cost.engines.records import Activations, Elements, StateBytes, States, Transients
 from autopar.cost.engines.torch_transients import torch_transients
 from autopar.cost.parts import Parts
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
-from autopar.plan.residency import FP32, format_bytes, pipeline_runs, uses_fsdp
+from autopar.plan.frozen import skips_fsdp
+from autopar.plan.residency import FP32, format_bytes, has_one_micro_batch, pipeline_runs, uses_fsdp
 from autopar.plan.workload import Workload
+
+# Engine torch updates moments of fewer than 32 bits through fp32, a chunk of each tensor at a time.
+NARROW_UPDATE_CHUNK = 1 << 22  # Elements.
+NARROW_UPDATE_KERNELS = 30  # For each chunk.
+NARROW_UPDATE_TRAFFIC_BYTES = 90  # For each element.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,18 +35,18 @@ class _Fsdp2Profile(CostProfile):
         return StateBytes(
             parameters=np.where(plans.master_weights == "none", size, FP32) * counts.shard,
             gradients=format_bytes(plans.gradients) * counts.shard_trained,
-            optimizer=format_bytes(plans.optimizer_states) * counts.moments,
-            reduced_per_element=FP32,  # However the gradients are stored.
+            optimizer=counts.moment_bytes(plans.optimizer_states),
+            reduced_per_element=self.summed_element_bytes(plans),
             gathered_per_fp8_element=np.where(plans.fp8_weights, 1, size),
         )
 
     def computes_with_copies(self, workload: Workload, plans: Any) -> Array:
         return np.True_
 
-    def reduces_after_peak(self, workload: Workload, plans: Any) -> Array:
-        has_one_micro_batch = workload.global_batch_size == plans.dp_size * plans.micro_batch_size
+    def absent_gradient_bytes(self, workload: Workload, plans: Any, states: States) -> Array:
         is_one_run = (plans.pp_size > 1) & (pipeline_runs(plans, workload.global_batch_size) == 1)
-        return has_one_micro_batch | (self.computes_with_copies(workload, plans) & is_one_run)
+        reduces_once = self.computes_with_copies(workload, plans) & is_one_run
+        return (has_one_micro_batch(plans, workload.global_batch_size) | reduces_once) * states.gradient_bytes
 
     def copy_times_s(
         self, workload: Workload, hardware: Hardware, plans: Any, states: States
@@ -67,9 +74,32 @@ class TorchProfile(_Fsdp2Profile):
     loss_passes: float = 7
     recomputes_loss_chunks: bool = True
     boundaries_in_flight: int = 2
+    quantization: Quantization = OWN_NF4
 
     def computes_with_copies(self, workload: Workload, plans: Any) -> Array:
         return uses_fsdp(plans, workload.graph.element_bytes, plans.offload)
+
+    def gathers_frozen_weights(self, workload: Workload, plans: Any, shards: Array) -> Array:
+        is_cast = (
+            workload.job.training.dtypes.frozen_weights == "fp32" and workload.graph.element_bytes < FP32
+        )
+        return ~skips_fsdp(plans, shards) | is_cast
+
+    def summed_element_bytes(self, plans: Any) -> Array:
+        return format_bytes(plans.gradients)
+
+    def update_s(self, workload: Workload, hardware: Hardware, plans: Any, counts: Elements) -> Array:
+        kernels = NARROW_UPDATE_KERNELS * (
+            counts.trained_tensors + counts.shard_trained / NARROW_UPDATE_CHUNK
+        )
+        narrow_s = np.maximum(
+            NARROW_UPDATE_TRAFFIC_BYTES * counts.shard_trained / hardware.achieved_bytes_per_s,
+            kernels * hardware.efficiency.launch_s,
+        )
+        return (
+            super().update_s(workload, hardware, plans, counts)
+            + (plans.optimizer_states != "fp32") * narrow_s
+        )
 
     def transients(
         self, workload: Workload, parts: Parts, plans: Any, states: States, activations: Activations
@@ -94,4 +124,5 @@ class TorchtitanProfile(_Fsdp2Profile):
     keeps_pipeline_buffers: bool = True
     boundaries_in_flight: int = 1
     async_tp_overlap: float = 0.48
+    offload_overlap: float = 0.9
     gathers_each_micro_batch: bool = True

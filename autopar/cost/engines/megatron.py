@@ -47,6 +47,7 @@ class MegatronProfile(CostProfile):
     offload_overlap: float = 0.9
     accumulation_overlap: float = 0.73
     pp_overlap: float = 0.70
+    shards_weights_below_stage_3: bool = False
     allocator_slack: float = 0.04
 
     def state_bytes(self, workload: Workload, plans: Any, counts: Elements) -> StateBytes:
@@ -69,16 +70,12 @@ class MegatronProfile(CostProfile):
         return StateBytes(
             parameters=size * weights + (copy - size * plans.fp8_weights) * in_fp8,
             gradients=gradient * stored + update_gradients,
-            optimizer=format_bytes(plans.optimizer_states) * counts.moments + masters,
+            optimizer=counts.moment_bytes(plans.optimizer_states) + masters,
             reduced_per_element=gradient,
             # MXFP8 weights are gathered in bf16 and cast afterwards.
             gathered_per_fp8_element=np.where(plans.fp8_weights & (plans.fp8_recipe != "mxfp8"), 1, size),
             update_gradients=update_gradients,
         )
-
-    def gathered_elements(self, plans: Any, used: Array, trained: Array) -> Array:
-        """Ranks that keep whole weights need only those that the step has changed."""
-        return np.where(plans.zero_stage == 3, used, trained)
 
     def computes_with_copies(self, workload: Workload, plans: Any) -> Array:
         return plans.zero_stage == 3

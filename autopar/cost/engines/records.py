@@ -5,19 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from autopar.hardware.collectives import Array
+from autopar.plan.residency import INT8_BLOCK, format_bytes
 
 
 @dataclass(frozen=True)
 class Elements:
     """How many elements of some parameters one rank deals with, after tp and ep have split them."""
 
-    whole: Array  # Before dp shards them.
+    whole: Array  # Before dp shards them. This and `shard` leave out the frozen ones.
     shard: Array
     whole_trained: Array
     shard_trained: Array
     moments: Array  # The optimizer's own states, of the rank's shard.
     whole_fp8: Array  # Of the matrices that are multiplied in float8.
     shard_fp8: Array
+    moment_blocks: Array  # What the moments come to in 8 bits, where each tensor fills whole blocks.
+    trained_tensors: int
+
+    def moment_bytes(self, optimizer_states: Array) -> Array:
+        padded = np.where(optimizer_states == "int8", INT8_BLOCK * self.moment_blocks, self.moments)
+        return format_bytes(optimizer_states) * padded
 
 
 @dataclass(frozen=True)
@@ -93,3 +100,4 @@ class Transients:
     gathered_bytes: Array
     backward_bytes: Array
     final_bytes: Array
+    activation_bytes: Array = 0.0  # Beyond those that the trace saw.

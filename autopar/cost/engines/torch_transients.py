@@ -13,7 +13,7 @@ import numpy as np
 from autopar.cost.engines.records import Activations, States, Transients
 from autopar.cost.parts import Parts
 from autopar.hardware.collectives import Array
-from autopar.plan.residency import FP32, keeps_weights_gathered
+from autopar.plan.residency import format_bytes, has_one_micro_batch, keeps_weights_gathered
 from autopar.plan.sharding import state_groups
 from autopar.plan.workload import Workload
 
@@ -58,7 +58,7 @@ class _Backward:
     @cached_property
     def is_first_sum(self) -> Array:
         """With one micro-batch, the stored gradients are allocated only as they are reduced."""
-        return self.workload.global_batch_size == self.plans.dp_size * self.plans.micro_batch_size
+        return has_one_micro_batch(self.plans, self.workload.global_batch_size)
 
     def of_root(self, figure: Array) -> Array:
         """A tied embedding lies in the root's group, with the head."""
@@ -93,7 +93,9 @@ class _Backward:
 
     @cached_property
     def reduce_buffer(self) -> Array:
-        return self.reduces * FP32 * self.of_a_layer(self.states.whole_gradients)
+        return (
+            self.reduces * format_bytes(self.plans.gradients) * self.of_a_layer(self.states.whole_gradients)
+        )
 
     def layer_at_start(self) -> Array:
         """A layer's reduction buffer lasts through the next layer's backward; its activations do not."""
@@ -121,4 +123,5 @@ class _Backward:
 
     def reduction(self) -> Array:
         waiting = ~self.parts.is_head * self.of_root(self.gradients)
-        return self.gradients + self.reduces * (FP32 * self.states.whole_gradients + waiting)
+        buffer = format_bytes(self.plans.gradients) * self.states.whole_gradients
+        return self.gradients + self.reduces * (buffer + waiting)

@@ -17,7 +17,7 @@ from autopar.graph.records import Parameter
 from autopar.hardware.collectives import Array, Group
 from autopar.plan import sharding
 from autopar.plan.optimizers import NEWTON_SCHULZ_STEPS, is_muon_matrix, state_count
-from autopar.plan.residency import FP32, format_bytes, keeps_weights_gathered
+from autopar.plan.residency import FP32, INT8_BLOCK, keeps_weights_gathered
 
 # The options that say where the states lie. An engine's formulas may read any of them.
 STATE_OPTIONS = (
@@ -32,9 +32,6 @@ STATE_OPTIONS = (
     "offload",
 )
 FORMAT_OPTIONS = ("master_weights", "gradients", "optimizer_states", "fp8_weights", "fp8_recipe")
-# Beyond reading and writing the weight and each state, a step reads the gradient for its norm,
-# scales it, and reads it again.
-GRADIENT_PASSES = 4
 
 
 @term(*STATE_OPTIONS, *FORMAT_OPTIONS)
@@ -47,16 +44,17 @@ def states(pricer: Pricer, plans: Candidates) -> States:
                     column = totals[name][:, group.part, None]
                     is_largest = name == "largest_gradient"
                     column[:] = np.maximum(column, figure) if is_largest else column + group.count * figure
-    return offloaded(pricer.hardware, plans, States(**totals))
+    return offloaded(pricer, plans, States(**totals))
 
 
-@term(*STATE_OPTIONS, needs=(states,))
+@term(*STATE_OPTIONS, "gradients", needs=(states,))
 def state_costs(pricer: Pricer, plans: Candidates, own: States) -> Costs:
     """What a rank holds all through the step, and its update."""
     hardware, share = pricer.hardware, pricer.hardware.footprint.states
     is_gathered = pricer.profile.computes_with_copies(pricer.workload, plans)
     # A pipeline sums whole gradients over its micro-batches, and reduces them once.
-    summed_bytes = FP32 * own.whole_gradients * (is_gathered & (plans.pp_size > 1))
+    summed = own.whole_gradients * (is_gathered & (plans.pp_size > 1))
+    summed_bytes = pricer.profile.summed_element_bytes(plans) * summed
     return Costs(
         step_items_s={"optimizer": own.update_s},
         held_items_bytes={
@@ -80,41 +78,44 @@ def _on_one_mesh(pricer: Pricer, plans: Candidates, group: LayerGroup, parameter
     optimizer, section = pricer.workload.job.optimizer, group.layer_type.section
     fp8_names = fp8_weight_names(pricer.workload, profile, group)
     in_fp8 = [each for each in local if each.parameter.name in fp8_names and group.seq_len]
+    unfrozen = [each for each in local if each.parameter.trainable]
+    moments = [(each.shard, state_count(optimizer, each.parameter, section)) for each in trained]
     counts = Elements(
-        whole=sum(each.whole for each in local),
-        shard=sum(each.shard for each in local),
+        whole=sum(each.whole for each in unfrozen),
+        shard=sum(each.shard for each in unfrozen),
         whole_trained=sum(each.whole for each in trained),
         shard_trained=sum(each.shard for each in trained),
-        moments=sum(each.shard * state_count(optimizer, each.parameter, section) for each in trained),
+        moments=sum(shard * count for shard, count in moments),
+        moment_blocks=sum(np.ceil(shard / INT8_BLOCK) * count for shard, count in moments),
+        trained_tensors=len(trained),
         whole_fp8=sum(each.whole for each in in_fp8),
         shard_fp8=sum(each.shard for each in in_fp8),
     )
     stored = profile.state_bytes(pricer.workload, plans, counts)
     shard_group, copy_group = Group.of(hardware, shards, stride), Group.of(hardware, copies, stride * shards)
-    used = counts.whole * bool(group.seq_len)
-    weight = np.where(plans.master_weights == "none", size, FP32)
-    moved = counts.shard_trained * (GRADIENT_PASSES * format_bytes(plans.gradients) + 2 * weight)
-    moved = moved + 2 * counts.moments * format_bytes(plans.optimizer_states)
-    update_s = moved / hardware.achieved_bytes_per_s
+    frozen_bytes, frozen_whole_bytes = _frozen_bytes(pricer, plans, group, local)
+    frozen_whole_bytes = frozen_whole_bytes * profile.gathers_frozen_weights(pricer.workload, plans, shards)
+    used_bytes = (size * counts.whole + frozen_whole_bytes) * bool(group.seq_len)
+    update_s = profile.update_s(pricer.workload, hardware, plans, counts)
     saved_by_fp8 = (size - stored.gathered_per_fp8_element) * counts.whole_fp8
+    # Ranks that keep whole weights gather only those that the step has changed.
+    gathered_bytes = np.where(profile.shards_weights(plans), used_bytes, size * counts.whole_trained)
     if optimizer.name == "muon":
         matrices = [each for each in trained if is_muon_matrix(each.parameter, section)]
         update_s = update_s + _muon_s(pricer, plans, group, matrices, shards, stride)
     return States(
-        parameter_bytes=stored.parameters,
+        parameter_bytes=stored.parameters + frozen_bytes,
         gradient_bytes=stored.gradients,
         optimizer_bytes=stored.optimizer,
         update_gradient_bytes=stored.update_gradients,
         shard_weight_bytes=size * counts.shard_trained,
-        whole_weight_bytes=size * used - saved_by_fp8,
+        whole_weight_bytes=np.maximum(used_bytes - saved_by_fp8, 0),
         whole_gradients=counts.whole_trained,
         distinct_gradients=sum(
             each.whole / (each.shape[0] if each.parameter.role == "expert" else 1) for each in trained
         ),
         largest_gradient=reduce(np.maximum, (each.whole for each in trained), 0.0),
-        gather_s=shard_group.all_gather_s(
-            np.maximum(size * profile.gathered_elements(plans, used, counts.whole_trained) - saved_by_fp8, 0)
-        ),
+        gather_s=shard_group.all_gather_s(np.maximum(gathered_bytes - saved_by_fp8, 0)),
         scatter_s=shard_group.all_gather_s(stored.reduced_per_element * counts.whole_trained),
         replicate_s=copy_group.all_reduce_s(stored.reduced_per_element * counts.shard_trained),
         update_s=update_s,
@@ -142,6 +143,26 @@ class _Local:
             self.shard = np.where(
                 sharding.shards_second_dim(parameter, self.shape, shards), self.shard, padded
             )
+
+
+def _frozen_bytes(
+    pricer: Pricer, plans: Candidates, group: LayerGroup, local: list[_Local]
+) -> tuple[Array, Array]:
+    """Returns what a rank stores of the frozen weights among these, and their size once they are gathered."""
+    workload, quantization = pricer.workload, pricer.profile.quantization
+    quantized, size = quantization.names(workload, group.layer_type), workload.graph.element_bytes
+    plain = FP32 if workload.job.training.dtypes.frozen_weights == "fp32" else size
+    is_sharded = pricer.profile.shards_weights(plans)
+    stored: Array = 0.0
+    gathered: Array = 0.0
+    for each in (each for each in local if not each.parameter.trainable):
+        held = np.where(is_sharded, each.shard, each.whole)
+        if each.parameter.name in quantized:
+            stored = stored + quantization.sharded_bytes * held + quantization.replicated_bytes * each.whole
+            gathered = gathered + quantization.sharded_bytes * each.whole
+        else:
+            stored, gathered = stored + plain * held, gathered + size * each.whole
+    return stored, gathered
 
 
 def _muon_s(

@@ -13,6 +13,7 @@ from autopar.plan.engines.base import Engine, kv_heads_of, micro_batches_of
 from autopar.plan.engines.shared_rules import (
     dispatcher_suits_device,
     float8_alignment,
+    frozen_formats,
     tp_overlap_needs_sp,
     tp_splits_logits,
 )
@@ -85,6 +86,7 @@ class Megatron(Engine):
             lambda: job.optimizer.name != "muon",
         )
         yield Rule("the layers are not compiled", lambda compile: ~compile)
+        yield frozen_formats(workload, "auto")
         yield tp_splits_logits()
         yield tp_overlap_needs_sp()
         yield from float8_alignment(workload)

@@ -10,10 +10,10 @@ import numpy as np
 from autopar.cost.candidates import Candidates, repeated
 from autopar.cost.communication.stages import stage_costs
 from autopar.cost.compute.layers import layer_costs
+from autopar.cost.memory.allocator import tensor_limit_bytes
 from autopar.cost.memory.states import state_costs, states
 from autopar.cost.model import costs_of
 from autopar.cost.part_costs import TOTAL, Costs, total_costs
-from autopar.cost.placed import tensor_limit_bytes
 from autopar.cost.terms import Pricer, take
 from autopar.hardware.collectives import Array
 from autopar.plan.schedules import Schedule

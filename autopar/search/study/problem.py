@@ -18,7 +18,7 @@ _UNPRICED = {
     *("steps", "seed", "max_grad_norm", "router_bias_rate", "timeout_s", "output_dir", "tensorboard"),
     *("checkpoint_every", "checkpoints_kept", "validate_every", "validation_steps"),
     *("save_dtype", "save_without_overrides"),
-    "dtypes",  # Its keys are options of the plan.
+    "dtypes",  # Its keys are options of the plan, except `frozen_weights`, which is added by name.
 }
 
 
@@ -29,6 +29,7 @@ def identity(workload: Workload) -> dict[str, Any]:
     )
     cluster |= {"device": workload.hardware.device, "nodes": job.cluster.nodes}
     cluster["devices_per_node"] = job.cluster.devices_per_node
+    frozen = job.training.dtypes.frozen_weights
     return {
         "model": fingerprint(workload.graph)[:16],
         "model.attn_implementation": job.model.attn_implementation,
@@ -37,6 +38,8 @@ def identity(workload: Workload) -> dict[str, Any]:
         "training.seq_len": job.training.seq_len,
         "training.global_batch_size": job.training.global_batch_size,
         "training.precision": job.training.precision,
+        # The default is left out, so that studies from before this key keep their names.
+        **({} if frozen == "auto" else {"training.dtypes.frozen_weights": frozen}),
         "optimizer.name": job.optimizer.name,
     }
 
@@ -91,7 +94,7 @@ def pricing_key(frontier: Frontier) -> str:
             "conditions": workload.conditions,
             "hardware": asdict(workload.hardware),
             "training": job.training.model_dump(mode="json", exclude={*_UNPRICED, *PLAN_KEYS}),
-            "others": [job.data.packing, bool(job.optimizer.momentum)],
+            "others": [job.training.dtypes.frozen_weights, job.data.packing, bool(job.optimizer.momentum)],
             "inner": {
                 key: repr(values) for key, values in frontier.space.choices.items() if key not in LAYOUT_KEYS
             },
