@@ -157,11 +157,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--exports", type=int, default=100, help="Jobs for each engine.")
+    parser.add_argument("--engines", nargs="+", default=(), help="Those that the searched jobs draw from.")
     options = parser.parse_args()
     warnings.simplefilter("ignore", autopar.AutoparWarning)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        faults = run("search", options.jobs, partial(random_job, folder=folder, is_small=True), search_faults)
+        searched = partial(random_job, folder=folder, is_small=True, engines=options.engines)
+        faults = run("search", options.jobs, searched, search_faults)
         for engine in ("megatron", "torchtitan"):
             job_of = partial(exportable_job, folder=folder, engine=engine)
             faults += run(engine, options.exports, job_of, partial(export_faults, folder=folder))

@@ -6,6 +6,7 @@ The plan's keys are drawn from the registry, so a new option is covered as soon 
 import json
 import random
 import zlib
+from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -43,11 +44,15 @@ SHALLOW_MODELS: list[dict[str, Any]] = [
 _STATED_SHARE = 0.08  # How often a job lists the candidates of an option that every plan has.
 
 
-def random_job(seed: int, folder: Path, *, is_small: bool = False) -> autopar.Job:
+def random_job(
+    seed: int, folder: Path, *, is_small: bool = False, engines: Sequence[str] = ()
+) -> autopar.Job:
     """Its model's config is written to `folder`. Some leave no legal plan, or none that fits."""
     source, model = random.Random(seed), (SHALLOW_MODELS if is_small else MODELS)[seed % len(MODELS)]
-    engine = ENGINES[source.choice(list(ENGINES))]
+    engine = ENGINES[source.choice(engines or list(ENGINES))]
     tree = _job_tree(source, model, engine, folder, is_small)
+    if "pp_schedule" not in engine.supports:
+        return autopar.load_job(_as_fine_tuning(source, tree))
     layers = model["num_hidden_layers"]
     cuts = sorted(set(source.choices(range(layers + 1), k=source.choice([1, 3]))))
     split = {"layers": [end - start for start, end in zip([0, *cuts], [*cuts, layers], strict=True)]}
@@ -62,6 +67,17 @@ def random_job(seed: int, folder: Path, *, is_small: bool = False) -> autopar.Jo
     if "pp_split" in tree["accelerator"]:  # A split rules out most schedules.
         tree["accelerator"].pop("pp_schedule", None)
     return autopar.load_job(tree)
+
+
+def _as_fine_tuning(source: random.Random, tree: dict[str, Any]) -> dict[str, Any]:
+    """The engines without a pipeline have no float8 either, and often train adapters on a frozen base."""
+    training = tree["training"]
+    training |= {"precision": "bf16", "global_batch_size": 4 * training["global_batch_size"]}
+    if source.random() < 0.6:
+        training["lora"] = {"rank": source.choice([8, 64])}
+        training.setdefault("dtypes", {})["frozen_weights"] = source.choice(["auto", "nf4"])
+    tree["cluster"]["device"] = source.choice([tree["cluster"]["device"], "rtx-4090"])
+    return tree
 
 
 def exportable_job(seed: int, folder: Path, engine: str) -> autopar.Job:

@@ -42,7 +42,7 @@ def test_a_job_without_an_optimizer_is_priced_as_adamw_with_a_warning():
 def test_frozen_parameters_have_no_gradient_or_state():
     found = memory_bytes(cluster=ONE_DEVICE, training={"freeze": ["model.embed_tokens", "lm_head"]})
     trained = PARAMETERS - 2 * 256 * 64
-    assert found["parameters"] == 4 * PARAMETERS
+    assert found["parameters"] == 4 * trained + 2 * (PARAMETERS - trained)
     assert (found["gradients"], found["optimizer_states"]) == (4 * trained, 8 * trained)
 
 

@@ -65,7 +65,7 @@ def test_a_rule_over_any_pair_of_options_is_broken_by_no_offered_plan(planted):
     assert replaced >= len(free) * (len(free) - 1) // 2 - 1
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [name for name in ENGINES if "pp_schedule" in ENGINES[name].supports])
 @pytest.mark.parametrize(
     ("keys", "test"),
     [
@@ -113,14 +113,16 @@ def test_a_better_ranked_value_never_costs_time_or_memory(model, precision):
     others = {"tp_size": (2, 8), "pp_size": (1, 2), "cp_size": (1, 2), "zero_stage": (0, 3)}
     others |= {"sequence_parallel": (False, True), "recompute": ("none", "selective", "full")}
     others |= {"ep_size": (1, 2) if model is TWO_KINDS else (1,)}
+    data_parallel_only = {"zero_stage": (0, 2, 3), "offload": (False, True), "recompute": ("none", "full")}
     compared = set()
     for engine, seq_len in product(ENGINES.values(), (64, 8192)):
         training = {"seq_len": seq_len, "precision": precision}
         wide = model | {"num_attention_heads": 16, "num_key_value_heads": 8}
         workload = workload_of(job(wide, engine=engine.name, cluster={"nodes": 4}, training=training))
-        every = list(product(*others.values()))
-        bases = [resolve(workload, dict(zip(others, each, strict=True))) for each in every[::5]]
-        pricer = Pricer(workload, others["recompute"])
+        own = others if "pp_schedule" in engine.supports else data_parallel_only
+        every = list(product(*own.values()))
+        bases = [resolve(workload, dict(zip(own, each, strict=True))) for each in every[::5]]
+        pricer = Pricer(workload, own["recompute"])
         for option in registered_options():
             ranking = [value for value in option.ranking if value in engine.values_of(option)]
             # `chunked` is legal only in a workload whose loss is in chunks, where no value changes the price.
