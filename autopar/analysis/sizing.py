@@ -14,6 +14,7 @@ from autopar.config.choices import stated_choices
 from autopar.config.job import Job
 from autopar.config.loading import as_job, with_values
 from autopar.cost.assumptions import warn_of_assumptions
+from autopar.data.epochs import steps_of
 from autopar.errors import AutoparWarning, InputError, NoPlanFitsError
 from autopar.hardware.catalog import catalog_name, hardware_of
 from autopar.plan.rules import job_key
@@ -67,6 +68,7 @@ class Size:
         return vars(self) | {
             "fits": bool(self.plan),
             "tokens_per_s": self.plan and self.plan.estimate.tokens_per_s,
+            "useful_tokens_per_s": self.plan and self.plan.estimate.useful_tokens_per_s,
             "plan": self.plan and self.plan.to_dict(),
             "checkpointing": self.checkpointing and vars(self.checkpointing),
         }
@@ -100,7 +102,7 @@ class _Budget:
     def filled(self, row: Size, found: Found) -> Size:
         """The row with its plan, and with what the whole run takes."""
         plan, checkpointing = ranked(found), None
-        seconds, step_time_s = self.tokens / plan.estimate.tokens_per_s, plan.estimate.step_time_s
+        seconds, step_time_s = self.tokens / plan.estimate.useful_tokens_per_s, plan.estimate.step_time_s
         if self.reliability:
             size_bytes = checkpoint_bytes(found.layout.branch.workload, found.plan)
             steps = seconds / step_time_s
@@ -153,7 +155,7 @@ def size(
     jobs = {_device_name(device): _on_device(job, device) for device in devices or [job.cluster.device]}
     variants = _variants(list(jobs.values()), batches, seq_lens, precisions)
     budget = _Budget(
-        tokens=tokens or float(job.training.steps * job.training.global_batch_size * job.training.seq_len),
+        tokens=tokens or _tokens_trained(job),
         prices=_prices_by_device(prices, list(jobs)),
         deadline_days=deadline_days,
         reliability=_reliability(mtbf_hours, restart_minutes, storage_gb_per_s),
@@ -242,6 +244,13 @@ def _variants(
             for each in variants
         ]
     return list({_empty_row(variant): variant for variant in variants}.values())
+
+
+def _tokens_trained(job: Job) -> float:
+    """The tokens of the whole run, without padding. A sample's count of the rows is good enough here."""
+    workload = workload_of(job)
+    sequences = workload.lengths and workload.lengths.sequences
+    return float(steps_of(job, round(sequences) if sequences else None) * workload.tokens_per_step)
 
 
 def _device_name(device: str) -> str:

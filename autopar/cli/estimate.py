@@ -22,7 +22,9 @@ def estimate(
 ) -> None:
     """Price the job's plan: its step time, its peak memory, its bottleneck and what would help."""
     import autopar
+    from autopar.analysis.data_effects import data_effects
     from autopar.measuring.dry_run import dry_run
+    from autopar.report.data_effects import show_data_effects
     from autopar.report.diagnosis import diagnose
     from autopar.report.measurements import show_dry_run
     from autopar.report.plans import show_estimate
@@ -38,9 +40,11 @@ def estimate(
         comparison = compare(job, found, study, storage)
     if as_json:
         extras = {"dry_run": dry and dry.to_dict(), "comparison": comparison and comparison.to_dict()}
+        extras["data"] = effects.to_dict() if (effects := data_effects(job, found)) else None
         print_json(diagnosis.to_dict() | {name: tree for name, tree in extras.items() if tree})
     else:
         show_estimate(job, found)
+        show_data_effects(job, found)
         show_diagnosis(diagnosis)
         if comparison:
             show_comparison(comparison)

@@ -20,6 +20,8 @@ def search(
 ) -> None:
     """Find the fastest plans that fit. The same command resumes its study."""
     import autopar
+    from autopar.analysis.data_effects import data_effects
+    from autopar.report.data_effects import show_data_effects
     from autopar.report.plans import show_search
     from autopar.report.progress import search_progress
     from autopar.search.study.running import SearchInterrupted
@@ -40,9 +42,13 @@ def search(
             )
     except SearchInterrupted as interrupted:
         result, is_interrupted = interrupted.result, True
+    best = result.plans[0] if result.plans else None
     if as_json:
-        print_json(result.to_dict())
+        effects = data_effects(best.job, best.estimate) if best else None
+        print_json(result.to_dict() | ({"data": effects.to_dict()} if effects else {}))
     else:
         show_search(job, result, is_interrupted)
+        if best:
+            show_data_effects(best.job, best.estimate)
     if is_interrupted:
         raise typer.Exit(130)

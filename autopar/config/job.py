@@ -182,6 +182,15 @@ class TrainingSection(_TrainingOptions):
     vision_tokens: Whole = 0
     expert_imbalance: Annotated[Positive, Field(ge=1)] = 1.1
 
+    @model_validator(mode="before")
+    @classmethod
+    def _states_one_duration(cls, tree: Any) -> Any:
+        if not isinstance(tree, dict) or tree.get("epochs") is None:
+            return tree
+        if tree.get("steps") is not None:
+            raise ValueError("both steps and epochs are stated; remove one, or set it to null")
+        return {key: value for key, value in tree.items() if key != "steps"}
+
 
 class OptimizerSection(Section):
     name: Annotated[Literal["adamw", "muon", "sgd"], AnyCase] = "adamw"
@@ -230,7 +239,7 @@ class DataSection(Section):
 
     @property
     def has_validation(self) -> bool:
-        return bool(self.validation_path or self.validation_split)
+        return bool(self.validation_path or self.validation_split or self.validation_fraction)
 
     @model_validator(mode="after")
     def _names_one_source(self) -> Self:
@@ -239,6 +248,9 @@ class DataSection(Section):
             ("path", "synthetic"),
             ("dataset", "synthetic"),
             ("validation_path", "validation_split"),
+            ("validation_path", "validation_fraction"),
+            ("validation_split", "validation_fraction"),
+            ("synthetic", "validation_fraction"),
         ):
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"both {first} and {second} are stated; keep one")

@@ -40,7 +40,11 @@ class Estimate:
 
     device: str  # The catalog's name for the device that was priced.
     step_time_s: float
-    tokens_per_s: float
+    tokens_per_s: float  # As though every row had training.seq_len tokens.
+    useful_tokens_per_s: (
+        float  # Without padding. It equals tokens_per_s where the data's lengths are unknown.
+    )
+    epoch_hours: float | None  # For one pass over the data; None where its size is unknown.
     mfu: float
     peak_memory_gib: float
     fits: bool
@@ -87,10 +91,13 @@ def price(workload: Workload, plan: Plan, hardware: Hardware | None = None) -> E
     hardware, stages, step_time_s = pricer.hardware, _ranks(placed), placed.step_time_s
     fullest = stages[int(placed.tensor_bytes.argmax())]
     time_range_s, memory_range_gib = error_ranges(hardware, step_time_s, fullest.peak_memory_gib)
+    sequences = workload.lengths.sequences if workload.lengths else None
     return Estimate(
         device=hardware.device,
         step_time_s=step_time_s,
         tokens_per_s=workload.global_batch_size * workload.seq_len / step_time_s,
+        useful_tokens_per_s=workload.tokens_per_step / step_time_s,
+        epoch_hours=sequences and sequences / workload.global_batch_size * step_time_s / 3600,
         mfu=utilisation(workload, plan.devices, step_time_s),
         peak_memory_gib=fullest.peak_memory_gib,
         fits=placed.fits,

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from autopar.cost.compute.attention import flops_per_token
+from autopar.cost.lengths import length_grid
 from autopar.cost.parts import parts_of
 from autopar.graph.records import evaluate
 from autopar.graph.routed import unrouted_blocks
@@ -12,6 +13,12 @@ from autopar.plan.workload import Workload
 @lru_cache(maxsize=64)
 def model_flops(workload: Workload) -> float:
     """Of one step's matmuls and attention: without recomputation, masked scores or experts not chosen."""
+    if grid := length_grid(workload):
+        return float(grid.least.time @ [_of_full_rows(each) for each in grid.workloads])
+    return _of_full_rows(workload)
+
+
+def _of_full_rows(workload: Workload) -> float:
     parts, total = parts_of(workload), 0.0
     for group in parts.groups:
         useful = {block.path: block.top_k / block.experts for block in unrouted_blocks(group.layer_type)}

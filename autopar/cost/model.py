@@ -15,4 +15,4 @@ COST_TERMS: list[Term[Costs]] = [layer_costs, stage_costs, data_parallel_costs, 
 
 
 def costs_of(pricer: Pricer, candidates: Candidates, *, itemised: bool = False) -> Costs:
-    return total_costs(pricer, COST_TERMS, candidates, itemised=itemised)
+    return total_costs(pricer, COST_TERMS, candidates, itemised=itemised, is_bound=False)

@@ -1,6 +1,6 @@
 """What each part costs at each candidate, under each recompute policy. A plan adds up its parts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Any, get_args
@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args
 import numpy as np
 
 from autopar.cost.candidates import Candidates
+from autopar.cost.lengths import Weights
 from autopar.cost.terms import Pricer, Term
 from autopar.hardware.collectives import Array
 
@@ -64,7 +65,50 @@ def _sum(items: Items) -> Array:
     return sum(others, first)
 
 
-def total_costs(pricer: Pricer, terms: list[Term[Costs]], candidates: Candidates, *, itemised: bool) -> Costs:
+def least_padded(pricer: Pricer, wanted: Term[Costs], candidates: Candidates) -> tuple[Costs, np.ndarray]:
+    """Evaluates one term as `Pricer.evaluate` does, for rows that have the least possible padding."""
+    if pricer.grid is None:
+        return pricer.evaluate([wanted], candidates)[0]
+    costs = _mixed(pricer, pricer.grid.least, lambda each: each.evaluate([wanted], candidates)[0][0])
+    return costs, candidates.distinct(wanted.key)[1]
+
+
+def total_costs(
+    pricer: Pricer, terms: list[Term[Costs]], candidates: Candidates, *, itemised: bool, is_bound: bool = True
+) -> Costs:
+    """Adds up the terms over the data's lengths. For a lower bound, rows have the least possible padding."""
+    if pricer.grid is None:
+        return _at_one_length(pricer, terms, candidates, itemised)
+    weights = pricer.grid.least if is_bound or not len(candidates) else pricer.grid.weights(candidates)
+    return _mixed(pricer, weights, lambda each: _at_one_length(each, terms, candidates, itemised))
+
+
+def _mixed(pricer: Pricer, weights: Weights, costs_at: Callable[[Pricer], Costs]) -> Costs:
+    """Mixes the costs at each length. A figure's unit says whether it is a time or a size."""
+    used = np.flatnonzero(np.atleast_2d(weights.time + weights.memory).any(0))[::-1]
+    priced = [costs_at(pricer.by_length[index]) for index in used]
+
+    def mix(figures: list[Any], shares: np.ndarray) -> Any:
+        if isinstance(figures[0], Mapping):
+            names = dict.fromkeys(name for items in figures for name in items)
+            return {name: mix([items.get(name, 0.0) for items in figures], shares) for name in names}
+        weighted = (
+            figure * (share.reshape(-1, *[1] * (np.ndim(figure) - 1)) if share.ndim else share)
+            for figure, share in zip(figures, shares.T[used], strict=True)
+            if share.any()
+        )
+        return sum(weighted)
+
+    by_unit = {"s": weights.time, "bytes": weights.memory}
+    mixed = {
+        figure.name: mix([getattr(costs, figure.name) for costs in priced], by_unit[unit])
+        for figure in fields(Costs)
+        if (unit := figure.name.rpartition("_")[2]) in by_unit
+    }
+    return replace(priced[0], **mixed)
+
+
+def _at_one_length(pricer: Pricer, terms: list[Term[Costs]], candidates: Candidates, itemised: bool) -> Costs:
     """With every array at its full shape. Unless `itemised`, each set of items is a single total.
 
     The times of a micro-batch are summed over the step's runs of the pipeline.

@@ -13,6 +13,7 @@ import numpy as np
 
 from autopar.cost.candidates import CANDIDATE_KEYS, Candidates
 from autopar.cost.engines import CostProfile, profile_of
+from autopar.cost.lengths import length_grid
 from autopar.cost.parts import Parts, parts_of
 from autopar.hardware.figures import Hardware
 from autopar.options.policy import Policy
@@ -51,7 +52,11 @@ def term(
 
 
 class Pricer:
-    """What every term is given, and what is kept between calls. `hardware` may be a calibrated one."""
+    """What every term is given, and what is kept between calls. `hardware` may be a calibrated one.
+
+    Where the data's lengths are known, `by_length` has a pricer for each length of the `grid`, and this one
+    prices rows as long as the longest.
+    """
 
     def __init__(
         self,
@@ -61,6 +66,9 @@ class Pricer:
         profile: CostProfile | None = None,
     ) -> None:
         self.workload, self.hardware = workload.without_plan, hardware or workload.hardware
+        self.grid = length_grid(self.workload)
+        if self.grid:
+            self.workload = self.grid.workloads[self.grid.longest]
         self.profile = profile or profile_of(workload.engine)
         self.parts: Parts = parts_of(self.workload)
         # The last axis of whatever depends on recomputation. The first policy is always `none`.
@@ -68,11 +76,19 @@ class Pricer:
             map(workload.engine.policy, dict.fromkeys((NONE.name, *policy_names)))
         )
         self._kept: dict[Term[Any], tuple[dict[tuple[Any, ...], int], Any]] = {}
+        self.by_length: list[Pricer] = []
+        self.by_length = [
+            self._with(workload=each, parts=parts_of(each), grid=None, _kept={})
+            for each in (self.grid.workloads if self.grid else ())
+        ]
 
     def on(self, hardware: Hardware) -> "Pricer":
         """For another number of the same nodes."""
+        return self._with(hardware=hardware, by_length=[each.on(hardware) for each in self.by_length])
+
+    def _with(self, **changes: Any) -> "Pricer":
         other = object.__new__(Pricer)
-        other.__dict__ |= self.__dict__ | {"hardware": hardware}
+        other.__dict__ |= self.__dict__ | changes
         return other
 
     def policy_indexes(self, names: Iterable[str]) -> tuple[int, ...]:

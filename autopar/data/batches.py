@@ -1,21 +1,21 @@
 """Each step's batch, in an order that no plan changes."""
 
 import hashlib
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from autopar.config.job import Job
+from autopar.data.census import record_census
+from autopar.data.documents import IGNORED
 from autopar.data.fitting import check_losses
 from autopar.data.index import ROWS_VERSION, Index, index_of
-from autopar.data.sources import source_for
+from autopar.data.sources import job_source
 from autopar.data.tokenizer import JobTokenizer
-from autopar.errors import InputError
 from autopar.graph.cache import digest
-from autopar.parallel.batch import IGNORED
-from autopar.parallel.blueprint import blueprint_of
-from autopar.plan.workload import workload_of
+
+if TYPE_CHECKING:  # Planning imports this package, and must not import torch.
+    from torch import Tensor
 
 _SHUFFLE_ROUNDS = 8
 
@@ -40,17 +40,14 @@ class Batches:
         self.stop_ids: tuple[int, ...] = ()  # the tokens that end learned answers
         self.chat_template: str | None = None  # the text of `data.chat_template`
         is_version_1 = rows_version == 1
-        source = source_for(job.data, validation, is_version_1)
+        source = job_source(job, validation, is_version_1)
         if source is None:
             self.fingerprint = digest(["synthetic", vocab_size, self._seq_len, self._seed, self._batch_size])
             return
-        if job.data.packing and (reason := blueprint_of(workload_of(job)).packing_refusal):
-            raise InputError(
-                f"data.packing is on, but this model cannot keep packed documents apart, because {reason}; "
-                "set data.packing=false"
-            )
         tokenizer = JobTokenizer(job, date)
         self._index = index_of(source, job, vocab_size, tokenizer, rows_version)
+        if not is_version_1:
+            record_census(job, vocab_size, validation, self._index.summary.documents)
         check_losses(self._index.summary.totals, source.name, job, may_refuse=not is_version_1)
         self.stop_ids = tuple(self._index.summary.totals.stop_ids)
         if job.data.chat_template:
@@ -63,12 +60,19 @@ class Batches:
         """Whether another date may give other rows."""
         return self._index is not None and self._index.summary.is_dated
 
+    @property
+    def sequences(self) -> int | None:
+        """The number of sequences in one pass over the rows, or None for synthetic tokens."""
+        return None if self._index is None else self._index.summary.rows
+
     def __len__(self) -> int:
         """The number of steps in one pass over the rows, or 0 for synthetic tokens."""
         return 0 if self._index is None else -(-self._index.summary.rows // self._batch_size)
 
-    def at(self, step: int, dp_rank: int, dp_size: int) -> dict[str, Tensor]:
+    def at(self, step: int, dp_rank: int, dp_size: int) -> dict[str, "Tensor"]:
         """This dp rank's rows of a step, which counts from 0."""
+        import torch
+
         count = self._batch_size // dp_size
         first = step * self._batch_size + dp_rank * count
         input_ids, positions, is_real = np.zeros((3, count, self._seq_len), dtype=np.int64)

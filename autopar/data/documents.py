@@ -12,8 +12,8 @@ from autopar.data.messages import conversation_of
 from autopar.data.sources import ROW_KINDS, Rows, may_mask
 from autopar.data.tokenizer import JobTokenizer
 from autopar.errors import InputError, one_line
-from autopar.parallel.batch import IGNORED
 
+IGNORED = -100  # The label of a token that is not learned.
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 1 << 20  # a tokenizer spreads a list over the cores
 
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from autopar.config.job import Job
-from autopar.data.documents import Document
+from autopar.data.documents import IGNORED, Document
 from autopar.errors import AutoparWarning, InputError
-from autopar.parallel.batch import IGNORED
 
 OPEN_PACKS = 16
 MOST_LOST_UNASKED = 0.05  # of the tokens to learn

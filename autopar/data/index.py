@@ -19,6 +19,7 @@ import numpy as np
 from autopar.config.files import write_atomically
 from autopar.config.job import Job
 from autopar.data.arrow_rows import ArrowRows, write_rows
+from autopar.data.census import Tally
 from autopar.data.documents import documents
 from autopar.data.fitting import Totals, fitted, packed
 from autopar.data.sources import Source
@@ -39,6 +40,7 @@ class Summary:
     is_packed: bool
     totals: Totals
     is_dated: bool  # whether the chat template may print the date
+    documents: list[list[int]]  # their number at each length, as a `Census` holds them
 
 
 class Index:
@@ -89,17 +91,24 @@ def index_of(
         with _locked(stem) as is_alone:
             if index := _found(stem, source, tokenizer) or _found(dated_stem, source, tokenizer):
                 return index
-            totals, is_version_1 = Totals(), rows_version == 1
-            rows = fitted(
-                documents(source.rows(), tokenizer, vocab_size, is_version_1), job, totals, is_version_1
-            )
+            totals, tally, is_version_1 = Totals(), Tally(), rows_version == 1
+            found = tally.of(documents(source.rows(), tokenizer, vocab_size, is_version_1))
+            rows = fitted(found, job, totals, is_version_1)
             rows = packed(rows, job.training.seq_len) if data.packing else rows
             count, rows_digest, size = _write(own_stem, rows, data.packing, is_alone)
             if not totals.rows:
                 raise InputError(f"{source.name} has no rows")
             stamp, is_dated = digest(source.stamp), tokenizer.clock.was_read
             summary = Summary(
-                stamp, tokenizer.digest, rows_digest, count, size, data.packing, totals, is_dated
+                stamp,
+                tokenizer.digest,
+                rows_digest,
+                count,
+                size,
+                data.packing,
+                totals,
+                is_dated,
+                tally.entries(),
             )
             write_atomically(own_stem().with_suffix(".json"), json.dumps(asdict(summary)))
             return Index(own_stem(), summary)

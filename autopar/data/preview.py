@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from autopar.config.job import Job
-from autopar.data.documents import Document, documents
+from autopar.data.census import record_census
+from autopar.data.documents import IGNORED, Document, documents
 from autopar.data.fitting import Totals, count_learned, sequences_of
 from autopar.data.index import index_of
-from autopar.data.sources import source_for
+from autopar.data.sources import job_source
 from autopar.data.tokenizer import JobTokenizer
 from autopar.errors import InputError
 from autopar.graph.cache import graph_of
-from autopar.parallel.batch import IGNORED
 from autopar.weights.companions import tokenizer_name
 
 
@@ -35,11 +35,12 @@ class Preview:
 
 def preview_of(job: Job, count: int, validation: bool = False) -> Preview:
     """Previews the first rows. It builds the index that training then uses, so every row is checked."""
-    source = source_for(job.data, validation)
+    source = job_source(job, validation)
     if source is None:
         raise InputError("data.synthetic is on, so there are no rows to show; set data.path or data.dataset")
     vocab_size, tokenizer = graph_of(job).vocab_size, JobTokenizer(job)
     summary = index_of(source, job, vocab_size, tokenizer).summary
+    record_census(job, vocab_size, validation, summary.documents)
     decoder = None
     if tokenizer_name(job):
         try:

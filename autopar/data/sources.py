@@ -2,15 +2,19 @@
 
 import hashlib
 import json
+import math
 import os
+import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
 from glob import escape
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from autopar.config.job import DataSection
+from autopar.config.job import DataSection, Job
 from autopar.errors import InputError, one_line, suggest
 
 ROW_KINDS = ("input_ids", "messages", "text", "conversations", "prompt", "instruction")
@@ -19,6 +23,8 @@ _STAMPED_BYTES = 1 << 20
 READERS = {".jsonl": "json", ".json": "json", ".parquet": "parquet", ".csv": "csv", ".txt": "text"}
 _PARQUET_MAGIC = b"PAR1"
 _ROWS_READ_AT_ONCE = 64
+_SPREAD_ROWS = 10_000
+_SPREAD_BLOCKS, _SPREAD_BLOCK_BYTES = 1024, 1 << 15
 # Other columns may hold images or sound, which cost time to decode.
 _COLUMNS = {*ROW_KINDS, "tools", "system", "history", "completion", "input", "output"}
 
@@ -30,6 +36,8 @@ class Source:
     name: str
     stamp: list[Any]  # changes when the rows may have
     rows: Callable[[], Rows]
+    # Where the source can be read from anywhere: rows from all over it, and their share of all its rows.
+    spread: Callable[[], tuple[Rows, float]] | None = None
 
 
 def may_mask(key: str) -> bool:
@@ -37,13 +45,53 @@ def may_mask(key: str) -> bool:
     return key != "special_tokens_mask" and any(word in key.lower() for word in ("label", "mask"))
 
 
+def job_source(job: Job, validation: bool = False, is_version_1: bool = False) -> Source | None:
+    """Returns the source of the job's training or validation rows, or None for synthetic tokens."""
+    fraction, seed = job.data.validation_fraction, job.training.seed
+    whole = source_for(job.data, validation and not fraction, is_version_1)
+    if whole is None or not fraction:
+        return whole
+
+    def own(rows: Rows) -> Rows:
+        marked = zip(rows, _held_out(fraction, seed), strict=False)
+        return (row for row, is_held_out in marked if is_held_out == validation)
+
+    def spread(of_whole: Callable[[], tuple[Rows, float]]) -> tuple[Rows, float]:
+        rows, share = of_whole()
+        return own(rows), share
+
+    part = f"{'the' if validation else 'without the'} data.validation_fraction of {fraction}, seed {seed}"
+    return replace(
+        whole,
+        name=f"{whole.name} ({part})",
+        rows=lambda: own(whole.rows()),
+        spread=whole.spread and partial(spread, whole.spread),
+    )
+
+
+def _held_out(fraction: float, seed: int) -> Iterator[bool]:
+    """Says for each row in turn whether it is held out, which one of every 1 / `fraction` rows is.
+
+    Whole rows are drawn, before they are split or packed, so no part of one is trained on. Only `random()`
+    is used, since Python keeps its numbers the same from version to version.
+    """
+    draws, spacing = random.Random(seed), 1 / Fraction(str(fraction))
+    for block in count():
+        size = math.ceil((block + 1) * spacing) - math.ceil(block * spacing)
+        chosen = int(draws.random() * size)
+        yield from (place == chosen for place in range(size))
+
+
 def source_for(data: DataSection, validation: bool, is_version_1: bool = False) -> Source | None:
-    """Returns the source of the training or validation rows, or None for synthetic tokens."""
+    """Returns the whole file or split that the job names, with any rows that are to be held out."""
     if validation and not data.has_validation:
-        raise InputError("validation needs rows; state data.validation_path or data.validation_split")
+        raise InputError(
+            "validation needs rows; state data.validation_path, data.validation_split or "
+            "data.validation_fraction"
+        )
     if path := data.validation_path if validation else data.path:
         key = "data.validation_path" if validation else "data.path"
-        return Source(path, _stamp(Path(path), key), lambda: _file_rows(Path(path)))
+        return _file_source(path, key)
     if data.dataset:
         return _dataset(data, data.validation_split if validation else data.split, is_version_1)
     if data.synthetic or is_version_1:
@@ -52,6 +100,32 @@ def source_for(data: DataSection, validation: bool, is_version_1: bool = False) 
         "the job states no training data; set data.path or data.dataset, "
         "or data.synthetic=true to try a plan on random tokens"
     )
+
+
+def _file_source(name: str, key: str) -> Source:
+    path = Path(name)
+    stamp = _stamp(path, key)
+    with path.open("rb") as file:
+        start = file.read(4)
+    is_utf_8 = start != _PARQUET_MAGIC and json.detect_encoding(start).startswith("utf-8")
+    share = _SPREAD_BLOCKS * _SPREAD_BLOCK_BYTES / max(stamp[0], 1)
+    spread = (lambda: (_spread_lines(path, stamp[0]), share)) if is_utf_8 and share < 1 else None
+    return Source(name, stamp, lambda: _file_rows(path), spread)
+
+
+def _spread_lines(path: Path, size: int) -> Rows:
+    """Yields the lines that start within evenly spaced blocks of a file, which favours no length of line."""
+    with path.open("rb") as file:
+        for block in range(_SPREAD_BLOCKS):
+            start = block * size // _SPREAD_BLOCKS
+            file.seek(max(start - 1, 0))
+            if start:
+                file.readline(_SPREAD_BLOCK_BYTES + 1)
+            while (place := file.tell()) < min(start + _SPREAD_BLOCK_BYTES, size):
+                line = file.readline(MAX_LINE_CHARACTERS).decode("utf-8-sig", "surrogateescape").strip()
+                if line:
+                    where = f"{path}, the line at byte {place:,}"
+                    yield where, _parsed(line, where)
 
 
 def _stamp(path: Path, key: str) -> list[Any]:
@@ -160,7 +234,7 @@ def _dataset(data: DataSection, split: str | None, is_version_1: bool) -> Source
     is_one_file = os.path.isfile(path) and not (split or data.dataset_config)
     if is_one_file and path.suffix.lower() in (".jsonl", ".parquet") and not is_version_1:
         # Arrow's JSON reader would turn text that looks like a date into one, and 1 into 1.0.
-        return Source(data.dataset, _stamp(path, "data.dataset"), lambda: _file_rows(path))
+        return _file_source(data.dataset, "data.dataset")
     try:
         table = _load(data, split)
     except InputError:
@@ -178,7 +252,14 @@ def _dataset(data: DataSection, split: str | None, is_version_1: bool) -> Source
         for number, row in enumerate(table, 1):
             yield f"{name}, row {number}", row if is_version_1 else _without_fill(row, features)
 
-    return Source(name, files, rows)
+    def spread() -> tuple[Rows, float]:
+        step = max(len(table) // _SPREAD_ROWS, 1)
+        chosen = table.select(range(0, len(table), step))
+        found = ((f"{name}, row {place * step + 1}", row) for place, row in enumerate(chosen))
+        share = max(len(chosen), 1) / max(len(table), 1)
+        return ((where, _without_fill(row, table.features)) for where, row in found), share
+
+    return Source(name, files, rows, spread)
 
 
 def _load(data: DataSection, split: str | None) -> Any:

@@ -40,9 +40,9 @@ class JobTokenizer:
         """The Transformers tokenizer, with `data.chat_template` in place of its own."""
         if self._loaded is not None:
             return self._loaded
+        name, revision = self._name(), tokenizer_revision(self._job)
         from transformers import AutoTokenizer
 
-        name, revision = self._name(), tokenizer_revision(self._job)
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from autopar.config.loading import with_values
 from autopar.cost.calibration.fitting import Run, calibrate
 from autopar.errors import InputError, NoPlanFitsError
 from autopar.hardware.calibration import Calibration
+from autopar.plan.workload import workload_of
 from autopar.search.describing import describe_plan
 from autopar.search.result import RankedPlan
 from autopar.search.study.measurements import MeasuredPlan, Measurement, plan_key
@@ -82,7 +83,10 @@ def measure(
                 calibration=calibration,
             )
         tell(f"Running {describe_plan(due)}")
-        measurement = run(due)
+        # Where the data's lengths are unknown here, the price is of full rows, and so must the run be.
+        lengths = workload_of(due).lengths
+        measurement = run(due if lengths else with_values(due, {"data": {"packing": due.data.packing}}))
+        measurement = replace(measurement, lengths=lengths.fingerprint if lengths else None)
         with database_errors(storage):
             stored.measurements.add(due, measurement)
         tell(f"  {measurement.describe()}")
@@ -93,9 +97,9 @@ def _recalibrated(plans: list[MeasuredPlan], path: Path) -> Calibration | None:
     """A crash or a hang says nothing about a price."""
     runs = [
         Run(
-            job=with_values(plan.job, {"training.expert_imbalance": max(found.expert_skew, 1)})
+            job=with_values(found.as_run(plan.job), {"training.expert_imbalance": max(found.expert_skew, 1)})
             if found.expert_skew
-            else plan.job,
+            else found.as_run(plan.job),
             step_time_s=found.step_time_s,
             peak_memory_gib=found.peak_memory_gib,
             out_of_memory=found.status == "oom",

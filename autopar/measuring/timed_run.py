@@ -1,5 +1,7 @@
 """A few timed steps of one plan on synthetic tokens, as each rank takes them.
 
+The rows have the lengths of the job's data, so that a run measures what the estimate prices.
+
 Ranks report through files in a folder, which works under any launcher and outlives a rank that dies.
 """
 
@@ -10,9 +12,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -20,6 +24,7 @@ from autopar.config.files import write_atomically
 from autopar.config.job import RANDOM_WEIGHTS, Job
 from autopar.config.loading import load_job, with_values
 from autopar.data import Batches
+from autopar.data.lengths import Lengths, lengths_of
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.hardware.figures import GIB
 from autopar.launch.local_rank import abort
@@ -33,6 +38,7 @@ from autopar.search.study.measurements import Measurement
 from autopar.training.memory import PeakMemory
 from autopar.training.state import TrainingState
 from autopar.weights.pretrained import find_weights
+from autopar.weights.ranks import by_first_rank
 
 WARM_UP_STEPS = PeakMemory.COUNTED_STEPS
 JOB_FILE, STARTED_FILE, RESULT_FILE = "job.json", "started", "result.json"
@@ -43,18 +49,27 @@ def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measu
     """Times `steps` training steps after a warm-up. Every rank calls it."""
     if find_weights(job) is None:  # Nothing is kept of these steps, so random weights are no mistake.
         job = with_values(job, {"model.weights": RANDOM_WEIGHTS})
+    lengths, is_packed = by_first_rank(partial(_lengths, job)), job.data.packing
     job = with_values(job, {"data": {"synthetic": True}})
     workload, model = workload_of(job), parallelize(job)
     internals = internals_of(model)
     state, skew = TrainingState(job, model, is_pretrained=False), Skew(model)
     batches, memory = Batches(job, internals.blueprint.vocab_size), PeakMemory(internals.mesh.device)
     times_s, peak_bytes = [], 0.0
+    rows = _row_lengths(job, lengths, steps).reshape(WARM_UP_STEPS + steps, model.dp_size, -1)
+    document_tokens = (lengths and lengths.document_tokens) or job.training.seq_len - 1
     for step in range(WARM_UP_STEPS + steps):
         if watchdog:
-            watchdog.expect(
-                f"step {step + 1}", is_slow=step < WARM_UP_STEPS and internals.blueprint.plan.compile
-            )
+            may_compile = internals.blueprint.plan.compile and (step < WARM_UP_STEPS or lengths is not None)
+            watchdog.expect(f"step {step + 1}", is_slow=may_compile)
         batch = batches.at(step, model.dp_rank, model.dp_size)
+        places = torch.arange(job.training.seq_len).expand_as(batch["input_ids"])
+        batch["attention_mask"] = (places < torch.from_numpy(rows[step, model.dp_rank])[:, None]).long()
+        if is_packed and not internals.blueprint.packing_refusal:
+            batch["position_ids"] = places % max(min(document_tokens, job.training.seq_len - 1), 1)
+        if lengths and internals.blueprint.plan.compile and step >= WARM_UP_STEPS:
+            state.take_step(step, batch)  # Compiling for its lengths is no part of a step's time.
+            state.largest(0)
         started = time.perf_counter()
         with memory.step():
             state.take_step(step, batch)
@@ -65,13 +80,31 @@ def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measu
             limit_gib = workload.hardware.memory_bytes / GIB
             reason = f"a rank held {peak_bytes / GIB:.4g} GiB of tensors, and has {limit_gib:.4g}"
             return Measurement(status="oom", peak_memory_gib=peak_bytes / GIB, reason=reason)
-    step_time_s, seen = state.largest(median(times_s[WARM_UP_STEPS:]), skew.seen())
+    average = mean if lengths else median  # A price is of the mean step, and long rows skew the times.
+    step_time_s, seen = state.largest(average(times_s[WARM_UP_STEPS:]), skew.seen())
     return Measurement(
         status="ok",
         step_time_s=step_time_s,
         peak_memory_gib=peak_bytes / GIB,
         expert_skew=seen or None,
         steps=steps,
+    )
+
+
+def _lengths(job: Job) -> Lengths | None:
+    found = lengths_of(job, workload_of(job).graph.vocab_size)
+    if isinstance(found, str):
+        raise InputError(f"rank 0 cannot read the lengths of the data that the plan was priced for: {found}")
+    return found
+
+
+def _row_lengths(job: Job, lengths: Lengths | None, steps: int) -> np.ndarray:
+    """The warm-up has the longest rows, which set the peak memory. The timed steps have typical ones."""
+    batch_size = job.training.global_batch_size
+    if lengths is None:
+        return np.full((WARM_UP_STEPS + steps) * batch_size, job.training.seq_len)
+    return np.append(
+        np.full(WARM_UP_STEPS * batch_size, lengths.longest), lengths.quantiles(steps * batch_size)
     )
 
 

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from autopar.config.job import TrainingSection
+from autopar.data.documents import IGNORED as IGNORED
 from autopar.errors import InputError, suggest
 from autopar.parallel.blueprint import Blueprint
 from autopar.parallel.mesh import Mesh
+from autopar.plan.padding import Padding
 from autopar.plan.plan import Plan
 
-IGNORED = -100
 _KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 
@@ -44,18 +45,27 @@ def cp_order(plan: Plan, seq_len: int, device: torch.device) -> Tensor:
 
 
 def micro_batches(
-    batch: Mapping[str, Tensor], training: TrainingSection, blueprint: Blueprint, mesh: Mesh
+    batch: Mapping[str, Tensor],
+    training: TrainingSection,
+    blueprint: Blueprint,
+    mesh: Mesh,
+    padding: Padding | None = None,
 ) -> list[MicroBatch]:
-    """Checks a step's batch, and cuts this dp rank's rows and this cp rank's tokens into micro-batches."""
+    """Checks a step's batch, and cuts this dp rank's rows and this cp rank's tokens into micro-batches.
+
+    Each is as long as `padding` makes its longest row, or without that, `training.seq_len`.
+    """
     plan, rows = blueprint.plan, training.global_batch_size // blueprint.plan.dp_size
     own = _own_rows(batch, training, rows, mesh)
-    input_ids, targets, positions, is_real = _padded(own, training.seq_len, blueprint.vocab_size)
+    lengths = _padded_lengths(own, plan, padding or Padding(training.seq_len, training.seq_len))
+    own = {key: tensor.to(mesh.device, torch.long) for key, tensor in own.items()}
+    width = max(*lengths, own["input_ids"].shape[1])
+    input_ids, targets, positions, is_real = _padded(own, width, blueprint.vocab_size)
     is_packed = bool((positions[:, 1:] == 0).any())
     if is_packed and blueprint.packing_refusal:
         raise InputError(
             f"this model cannot keep packed documents apart, because {blueprint.packing_refusal}"
         )
-    mine = cp_order(plan, training.seq_len, mesh.device)[mesh.cp.rank]
     return [
         MicroBatch(
             first_row=mesh.dp.rank * rows + start,
@@ -64,11 +74,22 @@ def micro_batches(
             position_ids=positions[part][:, mine],
             is_real=is_real[part][:, mine],
             real_tokens=is_real[part].sum(1),
-            packed_positions=positions[part] if is_packed else None,
+            packed_positions=positions[part, :length].contiguous() if is_packed else None,
         )
-        for start in range(0, rows, plan.micro_batch_size)
+        for start, length in zip(range(0, rows, plan.micro_batch_size), lengths, strict=True)
         for part in [slice(start, start + plan.micro_batch_size)]
+        for mine in [cp_order(plan, length, mesh.device)[mesh.cp.rank]]
     ]
+
+
+def _padded_lengths(own: dict[str, Tensor], plan: Plan, padding: Padding) -> list[int]:
+    """Returns each micro-batch's length. In a pipeline they all have the same, as its buffers do."""
+    rows, given = own["input_ids"].shape
+    real = own["attention_mask"].bool().sum(1).tolist() if "attention_mask" in own else [given] * rows
+    longest = [
+        max(real[start : start + plan.micro_batch_size]) for start in range(0, rows, plan.micro_batch_size)
+    ]
+    return [padding.length(max(longest) if plan.pp_size > 1 else row) for row in longest]
 
 
 def _padded(own: dict[str, Tensor], seq_len: int, vocab_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -110,7 +131,7 @@ def _own_rows(
         if tuple(tensor.shape) != shape:
             raise InputError(f"the batch's {key} has shape {tuple(tensor.shape)}, and input_ids {shape}")
     start = 0 if shape[0] == rows else mesh.dp.rank * rows
-    return {key: tensor[start : start + rows].to(mesh.device, torch.long) for key, tensor in batch.items()}
+    return {key: tensor[start : start + rows] for key, tensor in batch.items()}
 
 
 def _check(input_ids: Tensor, labels: Tensor, is_real: Tensor, positions: Tensor, vocab_size: int) -> None:

@@ -8,11 +8,14 @@ from torch import Tensor, nn
 
 from autopar.models.build import DTYPES
 from autopar.parallel.balance import Balancer
-from autopar.parallel.batch import MicroBatch
+from autopar.parallel.batch import IGNORED, MicroBatch, micro_batches
 from autopar.parallel.gradients import SharedGradients, gradient_norm
 from autopar.parallel.internals import ModelInternals
 from autopar.parallel.pipeline.runners import Accumulation, Pipeline, forward_only
+from autopar.plan.padding import Padding, pads_to_longest_row
 from autopar.weights.saving import save_trained
+
+_VERSIONS_PER_LENGTH = 8  # Dynamo's default limit, which covers the layer types in training and validation.
 
 
 class ParallelModel:
@@ -25,18 +28,19 @@ class ParallelModel:
 
     def __init__(self, internals: ModelInternals, balancer: Balancer) -> None:
         self._internals, self._balancer = internals, balancer
-        plan, training, stages = internals.blueprint.plan, internals.job.training, internals.stages
+        plan, job, stages = internals.blueprint.plan, internals.job, internals.stages
         tied = stages[0].tied_names if plan.pp_size > 1 else set()
         self._shared = SharedGradients(internals.refs, tied, plan.schedule.head_rank, internals.mesh)
-        tokens = training.seq_len // plan.cp_size // (plan.tp_size if plan.sequence_parallel else 1)
-        shape = (plan.micro_batch_size, tokens, internals.blueprint.hidden_size)
-        self._boundary = torch.empty(
-            shape, dtype=DTYPES[training.precision], device="meta", requires_grad=True
-        )
-        count = plan.micro_batches(training.global_batch_size)
-        self._runner = (
-            Pipeline(stages, count, self._boundary) if plan.pp_size > 1 else Accumulation(stages[0])
-        )
+        self._padding = None
+        if pads_to_longest_row(job):
+            self._padding = Padding.of(job, plan.tp_size, plan.cp_size, plan.pp_size > 1 or plan.compile)
+            if plan.compile:
+                _allow_recompiling(self._padding.count_lengths())
+        self._pipelines: dict[int, Pipeline] = {}  # By the length of their micro-batches.
+        if plan.pp_size > 1:
+            # NCCL opens a group's communicator in the group's first call, which then needs every rank.
+            # Later, only two ranks at a time exchange batches on it, such as the ends of tied embeddings.
+            internals.mesh.pp.all_reduce_no_grad(torch.zeros(1, device=internals.mesh.device))
         self._balance_loss = 0.0
 
     @property
@@ -67,7 +71,7 @@ class ParallelModel:
         runtime.loss_scale = loss_scale
         self._shared.predivide()
         with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]), torch.enable_grad():
-            losses = self._runner.run(batches, loss_scale / tokens.clamp(min=1))
+            losses = self._runner(batches).run(batches, loss_scale / tokens.clamp(min=1))
         self._shared.all_reduce()
         runtime.step += 1
         return self._mean(losses, tokens) + self._balance_loss
@@ -80,14 +84,37 @@ class ParallelModel:
             for stage in self._internals.stages:
                 stage.eval()
             with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
-                return self._mean(forward_only(self._internals.stages, batches, self._boundary), tokens)
+                return self._mean(
+                    forward_only(self._internals.stages, batches, self._boundary(batches)), tokens
+                )
         finally:
             for stage in self._internals.stages:
                 stage.train()
 
     def _prepare(self, batch: Mapping[str, Tensor]) -> tuple[list[MicroBatch], Tensor]:
         self._balancer.loss.zero_()
-        return self._internals.split_batch(batch)
+        internals, mesh = self._internals, self._internals.mesh
+        batches = micro_batches(batch, internals.job.training, internals.blueprint, mesh, self._padding)
+        targets = torch.stack([(part.targets != IGNORED).sum() for part in batches]).sum()
+        return batches, mesh.dp.all_reduce_no_grad(mesh.cp.all_reduce_no_grad(targets))
+
+    def _runner(self, batches: list[MicroBatch]) -> Accumulation | Pipeline:
+        """PyTorch's pipelines fix the shapes that pass between stages, so each length gets its own."""
+        stages, length = self._internals.stages, batches[0].input_ids.shape[1]
+        if self._internals.blueprint.plan.pp_size == 1:
+            return Accumulation(stages[0])
+        if length not in self._pipelines:
+            self._pipelines[length] = Pipeline(stages, len(batches), self._boundary(batches))
+        return self._pipelines[length]
+
+    def _boundary(self, batches: list[MicroBatch]) -> Tensor:
+        """Returns a meta tensor like those that pass between the stages."""
+        blueprint, (rows, tokens) = self._internals.blueprint, batches[0].input_ids.shape
+        tokens //= blueprint.plan.tp_size if blueprint.plan.sequence_parallel else 1
+        dtype = DTYPES[self._internals.job.training.precision]
+        return torch.empty(
+            rows, tokens, blueprint.hidden_size, dtype=dtype, device="meta", requires_grad=True
+        )
 
     def _mean(self, losses: list[Tensor], tokens: Tensor) -> float:
         mesh = self._internals.mesh
@@ -137,6 +164,17 @@ class ParallelModel:
             tuple(stop_ids),
             chat_template,
         )
+
+
+def _allow_recompiling(lengths: int) -> None:
+    """Raises Dynamo's limits, beyond which it would leave the layers uncompiled.
+
+    The second length makes it compile for any length, but attention by blocks still needs a version for
+    each number of blocks.
+    """
+    config, needed = torch.compiler.config, _VERSIONS_PER_LENGTH * lengths
+    config.recompile_limit = max(config.recompile_limit, needed)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, needed)
 
 
 def internals_of(model: ParallelModel) -> ModelInternals:

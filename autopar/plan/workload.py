@@ -5,6 +5,7 @@ from functools import cached_property
 
 from autopar.config.choices import without_options
 from autopar.config.job import Job
+from autopar.data.lengths import Lengths, lengths_of
 from autopar.errors import InputError
 from autopar.graph.cache import graph_of
 from autopar.graph.network import network_of
@@ -34,6 +35,17 @@ class Workload:
     @property
     def global_batch_size(self) -> int:
         return self.job.training.global_batch_size
+
+    @cached_property
+    def lengths(self) -> Lengths | None:
+        """The lengths of the data's sequences, or None where every row is taken to be full."""
+        found = lengths_of(self.job, self.graph.vocab_size)
+        return found if isinstance(found, Lengths) else None
+
+    @property
+    def tokens_per_step(self) -> float:
+        """The mean number of tokens in a step, without padding."""
+        return self.global_batch_size * (self.lengths.mean if self.lengths else self.seq_len)
 
     @cached_property
     def without_plan(self) -> "Workload":

@@ -47,7 +47,8 @@ def show_estimate(job: Job, estimate: Estimate) -> None:
     plan, verdict = plan_of(workload), "fits" if estimate.fits else "DOES NOT FIT"
     say(f"Cluster: {workload.hardware.describe()}")
     say(f"Plan: {describe_plan(job)}")
-    say(f"Step: {estimate.step_time_s:.4g} s, {estimate.tokens_per_s:,.0f} tokens/s, MFU {estimate.mfu:.1%}")
+    rate = estimate.useful_tokens_per_s
+    say(f"Step: {estimate.step_time_s:.4g} s, {rate:,.0f} tokens/s, MFU {estimate.mfu:.1%}")
     say(f"Memory: {estimate.peak_memory_gib:.4g} of {estimate.usable_memory_gib:.1f} usable GiB: {verdict}")
     if estimate.host_memory_gib:
         say(f"Host memory: {describe_host_memory(job, estimate)}")
@@ -86,7 +87,7 @@ def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
 
 
 def show_search(job: Job, result: "SearchResult", is_interrupted: bool = False) -> None:
-    baseline = result.baseline and result.baseline.estimate.tokens_per_s
+    baseline = result.baseline and result.baseline.estimate.useful_tokens_per_s
     rows = []
     plans = [plan_of(workload_of(ranked.job)) for ranked in result.plans]
     shared = shared_options(plans)
@@ -100,8 +101,12 @@ def show_search(job: Job, result: "SearchResult", is_interrupted: bool = False) 
             plan.pp_size,
             plan.micro_batch_size,
         )
-        figures = (f"{estimate.tokens_per_s:,.0f}", f"{estimate.mfu:.1%}", f"{estimate.peak_memory_gib:.1f}")
-        gain = f"{estimate.tokens_per_s / baseline:.2f}x" if baseline else "-"
+        figures = (
+            f"{estimate.useful_tokens_per_s:,.0f}",
+            f"{estimate.mfu:.1%}",
+            f"{estimate.peak_memory_gib:.1f}",
+        )
+        gain = f"{estimate.useful_tokens_per_s / baseline:.2f}x" if baseline else "-"
         rows.append(
             (
                 rank,

@@ -46,7 +46,7 @@ def _figure_columns(sizing: Sizing) -> _Columns:
     columns: _Columns = {
         ">nodes": lambda size: f"{size.nodes:,}",
         ">devices": lambda size: f"{size.devices:,}",
-        ">tokens/s": lambda size: f"{size.plan.estimate.tokens_per_s:,.0f}" if size.plan else "-",
+        ">tokens/s": lambda size: f"{size.plan.estimate.useful_tokens_per_s:,.0f}" if size.plan else "-",
         ">scaling": lambda size: f"{size.scaling_efficiency:.0%}" if size.plan else "-",
     }
     if sizing.reliability:

@@ -40,6 +40,8 @@ def check_tensorboard(training: TrainingSection) -> None:
 @dataclass(frozen=True, kw_only=True)
 class StepRecord:
     step: int
+    tokens: int  # of the whole batch, without padding
+    longest_row: int
     loss: float
     grad_norm: float
     step_time_s: float
@@ -71,9 +73,13 @@ class Feedback:
     def record(self, record: StepRecord) -> None:
         if own_rank() != 0:
             return
-        speed = self._predicted.step_time_s / (record.step_time_s + record.data_time_s)
+        predicted, time_s = self._predicted, record.step_time_s + record.data_time_s
         row = {key: value for key, value in vars(record).items() if value is not None}
-        row |= {"tokens_per_s": self._predicted.tokens_per_s * speed, "mfu": self._predicted.mfu * speed}
+        row |= {
+            "tokens_per_s": predicted.tokens_per_s * predicted.step_time_s / time_s,
+            "useful_tokens_per_s": record.tokens / time_s,
+            "mfu": predicted.mfu * record.tokens / time_s / predicted.useful_tokens_per_s,
+        }
         finite = {key: value for key, value in row.items() if math.isfinite(value)}
         with self._writing():
             with self._path.open("a") as file:
@@ -101,7 +107,7 @@ class Feedback:
             f"step {row['step']}/{self._training.steps}",
             f"loss {row['loss']:.4f}",
             f"grad norm {row['grad_norm']:.3f}",
-            f"{row['tokens_per_s']:,.0f} tokens/s (predicted {predicted.tokens_per_s:,.0f})",
+            f"{row['useful_tokens_per_s']:,.0f} tokens/s (predicted {predicted.useful_tokens_per_s:,.0f})",
             f"MFU {row['mfu']:.1%} ({predicted.mfu:.1%})",
             f"memory {row['peak_memory_gib']:.3g} GiB ({predicted.peak_memory_gib:.3g})",
         ]

@@ -12,6 +12,7 @@ from autopar.config.job import Job
 from autopar.config.launcher import is_launched, launched_as
 from autopar.cost.estimate import Estimate, estimate
 from autopar.data import Batches
+from autopar.data.epochs import with_steps
 from autopar.errors import AutoparError, AutoparWarning, InputError, NoPlanFitsError
 from autopar.graph.no_decay import undecayed_names
 from autopar.launch.leaders import by_leader
@@ -132,13 +133,26 @@ def _prepare(job: Job, checks_memory: bool = True, of_rank_0: Beginning | None =
     if job.optimizer.no_decay:  # An entry that matches nothing is refused here, before any rank starts.
         undecayed_names(workload_of(job).graph, job.optimizer.no_decay)
     check_overrides_can_be_saved(job)
-    predicted = _estimate(job, checks_memory)
+    if job.data.packing and not job.data.synthetic and blueprint.packing_refusal:
+        raise InputError(
+            "data.packing is on, but this model cannot keep packed documents apart, because "
+            f"{blueprint.packing_refusal}; set data.packing=false"
+        )
     batches, beginning = batches_as_started(job, blueprint.vocab_size, beginning)
     validation = None
     if job.data.has_validation:
         validation = Batches(job, blueprint.vocab_size, True, beginning.rows_version, beginning.date)
+    predicted = _estimate(job, checks_memory)  # Only now is the longest row known.
+    epochs, job = job.training.epochs, with_steps(job, batches.sequences)
+    if batches.sequences:
+        steps = batches.sequences / job.training.global_batch_size
+        say(
+            f"Training for {job.training.steps:,} steps. An epoch has {steps:,.1f} steps, "
+            f"and is predicted to take {steps * predicted.step_time_s / 3600:.3g} hours"
+        )
     return Prepared(
         job=job,
+        duration_key="training.epochs" if epochs else "training.steps",
         world_size=blueprint.plan.devices,
         modeling=modeling,
         batches=batches,

@@ -67,21 +67,30 @@ class LiveTensors(TorchDispatchMode):
 class PeakMemory:
     """Tracks a rank's peak memory over its steps.
 
-    On a CPU, counting is slow, so it stops after two steps. The second holds all that any later one does.
+    On a CPU, counting is slow, so after two steps it is done only for a step whose longest row is longer
+    than any since the first. Other steps hold no more than those did.
     """
 
     COUNTED_STEPS = 2
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.bytes, self._steps = device, 0, 0
+        self.device, self.bytes, self._steps, self._longest_row = device, 0, 0, 0
+
+    def counts(self, longest_row: int) -> bool:
+        """Whether the next step's tensors will be counted, which slows it down."""
+        is_due = self._steps < self.COUNTED_STEPS or longest_row > self._longest_row
+        return self.device.type == "cpu" and is_due
 
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, longest_row: int = 0) -> Iterator[None]:
+        counts = self.counts(longest_row)
+        if self._steps:  # The first step does not yet hold the optimizer's states.
+            self._longest_row = max(self._longest_row, longest_row)
         self._steps += 1
         if self.device.type != "cpu":
             yield
             self.bytes = torch.cuda.max_memory_reserved(self.device)
-        elif self._steps <= self.COUNTED_STEPS:
+        elif counts:
             tensors = LiveTensors()
             with tensors.counting():
                 yield

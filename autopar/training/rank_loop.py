@@ -21,6 +21,7 @@ from autopar.launch.watchdog import Watchdog, collective_timeout_s
 from autopar.parallel.apply import parallelize
 from autopar.parallel.mesh import Mesh
 from autopar.parallel.model import internals_of
+from autopar.plan.padding import Padding
 from autopar.training.checkpoints import Checkpoint, Checkpoints
 from autopar.training.feedback import Feedback, StepRecord, say, warn
 from autopar.training.identity import Identity
@@ -35,7 +36,8 @@ from autopar.weights.ranks import by_first_rank
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    job: Job
+    job: Job  # It states steps, even where the user's states epochs.
+    duration_key: str  # The one of those two keys that the user's job has.
     world_size: int
     modeling: Modeling | None
     batches: Batches
@@ -52,7 +54,7 @@ def train_rank(run: Prepared, requeues: bool = False) -> AutoparError | None:
     with watchdog.watching(), claimed(folder):
         checkpoints, final = Checkpoints(folder / CHECKPOINTS, training.checkpoints_kept), folder / FINAL
         if by_first_rank(lambda: is_finished(final, run.identity, training.steps, bool(checkpoints.steps))):
-            say(f"This run has finished its {training.steps} steps; raise training.steps to continue it")
+            say(f"This run has finished its {training.steps} steps; raise {run.duration_key} to continue it")
             return None
         limit = by_first_rank(read_time_limit) if requeues else TimeLimit()
         checkpoint = checkpoints.newest(run.identity)
@@ -166,9 +168,10 @@ class _Loop:
             return AutoparError(f"{stopped}, but {error}; submit the job again to resume")
         return AutoparError(f"{stopped}; the job is requeued, and goes on by itself")
 
-    @property
-    def _compiles(self) -> bool:
-        return bool(internals_of(self.state.model).blueprint.plan.compile)
+    def _may_compile(self, is_first: bool) -> bool:
+        """With real data, a new length on any rank may be compiled at any step."""
+        compiles = internals_of(self.state.model).blueprint.plan.compile
+        return bool(compiles) and (is_first or self.prepared.batches.sequences is not None)
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self.prepared.job.training.steps or (every > 0 and step % every == 0)
@@ -176,15 +179,22 @@ class _Loop:
     def _step(self, step: int, memory: PeakMemory) -> StepRecord:
         state, model = self.state, self.state.model
         is_slowed, scale = step - self.start <= PeakMemory.COUNTED_STEPS, state.scaler.scale
-        self.watchdog.expect(f"step {step}", is_slow=is_slowed and self._compiles)
+        mesh = internals_of(model).mesh
+        self.watchdog.expect(f"step {step}", is_slow=self._may_compile(is_slowed))
         started = time.perf_counter()
         batch = self.prepared.batches.at(step - 1, model.dp_rank, model.dp_size)
         data_s = time.perf_counter() - started
-        with memory.step():
+        lengths = batch["attention_mask"].sum(1)
+        longest_row = int(state.largest(int(lengths.max()))[0])
+        padded = Padding.of(self.prepared.job).length(longest_row)
+        is_slowed |= memory.counts(padded)
+        with memory.step(padded):
             loss, norm = state.take_step(step - 1, batch)
         peak_bytes, data_s = state.largest(memory.bytes, data_s)  # which also waits for the device
         return StepRecord(
             step=step,
+            tokens=int(mesh.dp.all_reduce_no_grad(lengths.sum().to(mesh.device))),
+            longest_row=longest_row,
             loss=loss,
             grad_norm=norm,
             step_time_s=max(time.perf_counter() - started - data_s, 1e-9),
@@ -202,7 +212,7 @@ class _Loop:
             return None
         total, tokens = 0.0, 0
         for index in range(min(len(batches), self.prepared.job.training.validation_steps or len(batches))):
-            self.watchdog.expect("validation", is_slow=index == 0 and self._compiles)
+            self.watchdog.expect("validation", is_slow=self._may_compile(index == 0))
             batch = batches.at(index, model.dp_rank, model.dp_size)
             count = int(internals_of(model).split_batch(batch)[1])
             total, tokens = total + model.evaluate(batch) * count, tokens + count

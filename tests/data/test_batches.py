@@ -14,7 +14,8 @@ from transformers import AutoTokenizer
 
 from autopar.data.batches import shuffled
 from autopar.errors import AutoparError, InputError
-from tests.helpers import tiny
+from autopar.training.loop import train
+from tests.helpers import job, tiny
 from tests.helpers.rows import batches_of, saved_tokenizer, written
 
 ROWS = [{"input_ids": [row] * (2 + row % 5)} for row in range(10)]
@@ -81,8 +82,10 @@ def test_packing_keeps_every_document_whole(tmp_path):
 
 
 def test_packing_is_refused_where_documents_would_see_each_other(tmp_path):
+    data = {"path": written(tmp_path / "rows", ROWS), "packing": True}
+    sections = {"cluster": {"device": "cpu", "devices_per_node": 1}, "model": {"weights": "random"}}
     with pytest.raises(InputError, match="cannot keep packed documents apart"):
-        batches_of(tiny("bloom"), path=written(tmp_path / "rows", ROWS), packing=True)
+        train(job(tiny("bloom"), data=data, training={"output_dir": str(tmp_path)}, **sections))
 
 
 def test_random_tokens_must_be_asked_for(tmp_path):

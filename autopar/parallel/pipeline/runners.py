@@ -92,9 +92,6 @@ class Pipeline:
         self.losses: list[Tensor] = []
         self.scale = torch.ones(())
         self._placeholder = torch.zeros(micro_batches, device=mesh.device)
-        # NCCL opens a group's communicator in the group's first call, which then needs every rank.
-        # Later, only two ranks at a time exchange batches on it, such as the ends of tied embeddings.
-        mesh.pp.all_reduce_no_grad(self._placeholder)
         is_single = plan.pp_schedule in SINGLE_STAGE
         wrapped = []
         for stage in stages:
@@ -130,6 +127,7 @@ class Pipeline:
         self.schedule.step(*inputs, target=self._placeholder, return_outputs=False)
         for wrapped in self._wrapped:
             wrapped.finish_sends()
+        self.batches = []
         return self.losses
 
 

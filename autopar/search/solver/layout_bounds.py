@@ -13,7 +13,7 @@ from autopar.cost.compute.layers import layer_costs
 from autopar.cost.memory.allocator import tensor_limit_bytes
 from autopar.cost.memory.states import state_costs, states
 from autopar.cost.model import costs_of
-from autopar.cost.part_costs import TOTAL, Costs, total_costs
+from autopar.cost.part_costs import TOTAL, Costs, least_padded, total_costs
 from autopar.cost.terms import Pricer, take
 from autopar.hardware.collectives import Array
 from autopar.plan.schedules import Schedule
@@ -78,7 +78,7 @@ class LayoutBounds:
 
     def _of_layers(self, candidates: Candidates) -> tuple[np.ndarray, np.ndarray]:
         """For each candidate, an average rank's time for its layers, and one micro-batch's activations."""
-        ((costs, place),) = self.pricer.evaluate([layer_costs], candidates)
+        costs, place = least_padded(self.pricer, layer_costs, candidates)
         totals, pp_size = self.pricer.parts.totals, candidates.pp_size[:, 0]
         micro_batches = self.grid.workload.global_batch_size / (
             candidates.dp_size * candidates.micro_batch_size

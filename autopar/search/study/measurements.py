@@ -9,6 +9,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.estimate import price
+from autopar.data.lengths import Lengths
 from autopar.errors import InputError
 from autopar.graph.cache import digest
 from autopar.options import registered_options
@@ -33,6 +34,11 @@ class Measurement:
     expert_skew: float | None = None  # The busiest ep rank's tokens over an even share.
     steps: int = 0
     reason: str | None = None  # Of a failure.
+    lengths: str | None = None  # The fingerprint of the rows' lengths; None if every row was full.
+
+    def as_run(self, job: Job) -> Job:
+        """The job whose price this can be compared with. Runs of full rows count for any data."""
+        return job if self.lengths else with_values(job, {"data": {"packing": job.data.packing}})
 
     def describe(self) -> str:
         if self.status != "ok":
@@ -120,9 +126,10 @@ def _trial_of(entry: dict[str, Any], identity: dict[str, Any], origin: str | Non
 
 
 class Measurements:
-    """A plan's latest run stands."""
+    """A plan's latest run stands. Runs on rows with the lengths of other data are left out."""
 
-    def __init__(self, family: Family, about: dict[str, Any]) -> None:
+    def __init__(self, family: Family, about: dict[str, Any], lengths: Lengths | None = None) -> None:
+        self._lengths = lengths and lengths.fingerprint
         self._family, self._name = family, family.sibling(MEASURED_SUFFIX)
         self._about = {key: value for key, value in about.items() if key != "setting"}
         if old := [
@@ -142,7 +149,11 @@ class Measurements:
             self._family.open(self._name, self._about).add_trial(_trial_of(entry, self._about["identity"]))
 
     def _latest(self) -> dict[str, dict[str, Any]]:
-        return {digest(entry["values"])[:16]: entry for _, entry in entries_of(self._family)}
+        return {
+            digest(entry["values"])[:16]: entry
+            for _, entry in entries_of(self._family)
+            if entry["result"].get("lengths") in (None, self._lengths)
+        }
 
     def by_key(self) -> dict[str, Measurement]:
         return {key: Measurement(**entry["result"]) for key, entry in self._latest().items()}
@@ -163,6 +174,7 @@ class Measurements:
                 continue
             if is_offered(workload, plan, frontier.space):
                 found = Measurement(**entry["result"])
+                workload = workload_of(found.as_run(workload.job))
                 plans.append(
                     MeasuredPlan(
                         job=resolved_job(base, plan), estimate=price(workload, plan), measurement=found

@@ -1,0 +1,138 @@
+"""Pricing micro-batches that are shorter than `training.seq_len`.
+
+The cost terms know only full rows. So the workload is priced at a few lengths, and the results are mixed,
+with weights that interpolate linearly between those lengths. Time takes the distribution of a micro-batch's
+longest row, and memory the longest row of all.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from autopar.cost.candidates import Candidates
+from autopar.cost.engines import profile_of
+from autopar.data.lengths import Lengths
+from autopar.graph.records import ModelGraph, Op
+from autopar.plan.padding import Padding, pads_to_longest_row
+from autopar.plan.workload import Workload
+
+# Between lengths that differ by this factor, a straight line overprices quadratic attention by at most 4%.
+_SPACING = 1.5
+_MOST_LENGTHS = 10
+_OPTIONS = ("micro_batch_size", "dp_size", "dp_shard_size", "zero_stage", "ep_size", "tp_size", "cp_size")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The weight of each priced length, as [lengths] or as [candidates, lengths]."""
+
+    time: np.ndarray
+    memory: np.ndarray
+
+
+class LengthGrid:
+    """The lengths at which a workload is priced, and the weights with which the prices are mixed."""
+
+    def __init__(self, workload: Workload, lengths: Lengths) -> None:
+        self._workload, self._rows = workload, lengths
+        self._pads_to_longest = pads_to_longest_row(workload.job)
+        finest, coarse = self._padding(1, 1, False), self._padding(1, 1, True)
+        shortest, usual = (finest.length(int(length)) for length in lengths.values[[0, -1]])
+        count = min(math.ceil(math.log(usual / shortest, _SPACING)) + 1, _MOST_LENGTHS)
+        spaced = [finest.length(round(length)) for length in np.geomspace(shortest, usual, count)]
+        longest = [padding.length(row) for padding in (finest, coarse) for row in (usual, lengths.longest)]
+        # tp and cp may round a row up further than that.
+        self.lengths = np.unique(
+            [*spaced, *longest, min(2 * max(longest), workload.seq_len), workload.seq_len]
+        )
+        self.longest = int(self.lengths.searchsorted(finest.length(lengths.longest)))
+        self._known: dict[tuple[int, Padding], np.ndarray] = {}
+
+    @cached_property
+    def workloads(self) -> list[Workload]:
+        """For each length, the workload whose rows all have it."""
+        graph, job, tokens = self._workload.graph, self._workload.job, self._rows.document_tokens
+        if tokens and profile_of(self._workload.engine).has_kernel_for_every_mixer:
+            graph = _within_documents(graph, tokens)
+        sections = (job.training.model_copy(update={"seq_len": length}) for length in self.lengths.tolist())
+        return [
+            replace(self._workload, graph=graph, job=job.model_copy(update={"training": training}))
+            for training in sections
+        ]
+
+    @cached_property
+    def least(self) -> Weights:
+        """The weights where each row is padded by itself. No plan pads less, so they give lower bounds."""
+        return Weights(
+            self._longest_of(1, self._padding(1, 1, False)), np.eye(len(self.lengths))[self.longest]
+        )
+
+    def weights(self, plans: Candidates) -> Weights:
+        first, place = plans.distinct((*_OPTIONS, "pp_size", "compile"))
+        time, memory = zip(*(self._weights_of(plans.row(row)) for row in first.tolist()), strict=True)
+        return Weights(np.array(time)[place], np.array(memory)[place])
+
+    def _weights_of(self, plan: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
+        rows, dp, shard, zero_stage, ep, tp, cp = (plan[name] for name in _OPTIONS)
+        batch, is_piped = self._workload.global_batch_size, plan["pp_size"] > 1
+        padding = self._padding(tp, cp, bool(is_piped or plan["compile"]))
+        memory = self._interpolating(np.array([padding.length(self._rows.longest)]), np.ones(1))
+        if is_piped:  # A dp rank pads its whole step alike, and the step ends with the slowest rank.
+            return self._longest_of(batch, padding), memory
+        # Ranks that exchange weights, gradients or experts' tokens in each micro-batch wait for its longest
+        # row. The others meet once a step, by when their differences have averaged out by the square root.
+        in_step = min(max(-(-shard // cp) if zero_stage >= 2 else 1, -(-ep // (tp * cp)), 1), dp)
+        own, slowest = self._longest_of(rows * in_step, padding), self._longest_of(rows * dp, padding)
+        return own + (slowest - own) / math.sqrt(max(batch / (rows * dp), 1)), memory
+
+    def _padding(self, tp: int, cp: int, is_coarse: bool) -> Padding:
+        job, seq_len = self._workload.job, self._workload.seq_len
+        return Padding.of(job, tp, cp, is_coarse) if self._pads_to_longest else Padding(seq_len, seq_len)
+
+    def _longest_of(self, rows: int, padding: Padding) -> np.ndarray:
+        """Returns the weights for the longest of this many rows, each drawn from the data by itself."""
+        if (rows, padding) not in self._known:
+            chances = np.diff(np.minimum(self._rows.shares.cumsum(), 1) ** rows, prepend=0)
+            self._known[rows, padding] = self._interpolating(_padded(self._rows, padding), chances)
+        return self._known[rows, padding]
+
+    def _interpolating(self, lengths: np.ndarray, chances: np.ndarray) -> np.ndarray:
+        weights = np.array(
+            [np.interp(lengths, self.lengths, one) @ chances for one in np.eye(len(self.lengths))]
+        )
+        return weights / weights.sum()
+
+
+@lru_cache(maxsize=64)
+def length_grid(workload: Workload) -> LengthGrid | None:
+    """Returns None where the data's lengths are unknown, so that every row is taken to be full."""
+    lengths = workload.lengths
+    return lengths and LengthGrid(workload, lengths)
+
+
+@lru_cache(maxsize=64)
+def _padded(rows: Lengths, padding: Padding) -> np.ndarray:
+    return np.array([padding.length(length) for length in rows.values.tolist()])
+
+
+def _within_documents(graph: ModelGraph, tokens: int) -> ModelGraph:
+    """A kernel that skips other documents costs what attention within chunks of their length does."""
+
+    def limited(op: Op) -> Op:
+        core = op.core
+        if (
+            op.kind != "attention"
+            or not (core and core.causal)
+            or (core.window or core.chunk or math.inf) < tokens
+        ):
+            return op
+        return replace(op, core=replace(core, window=None, chunk=tokens))
+
+    layer_types = (
+        replace(each, ops=tuple(map(limited, each.ops))) if each.name in stack else each
+        for stack in [{layer.kind for layer in graph.layers}]
+        for each in graph.layer_types
+    )
+    return replace(graph, layer_types=tuple(layer_types))
