@@ -10,6 +10,7 @@ from autopar.codegen.sources import source_fields, target_digests
 from autopar.config.job import Job, file_name_of, folder_of
 from autopar.config.launcher import world_size_variable
 from autopar.config.loading import as_job, with_values
+from autopar.config.lora import adapter_settings
 from autopar.errors import InputError
 from autopar.graph.cache import digest
 from autopar.models.spec import spec_of
@@ -122,9 +123,11 @@ def _transforms(job: Job, plan: Plan, entries: Entries) -> dict[str, Any]:
         "weights": {
             "precision": job.training.precision,
             "freeze": sorted(set(job.training.freeze)),
-            "lora": lora and lora.model_dump(mode="json") | {"alpha": float(lora.alpha or 2 * lora.rank)},
+            "lora": lora and adapter_settings(lora) | {"alpha": float(lora.alpha or 2 * lora.rank)},
             "dtype_schemes": schemes_in_use(job, entries),
-        },
+        }
+        # Of the formats of frozen weights, only this one shapes the code.
+        | ({"frozen_weights": "nf4"} if job.training.dtypes.frozen_weights == "nf4" else {}),
         "checkpoint": {"state_dict_adapter": adapter_type.__qualname__} if adapter else {},
         "overrides_in_force": [index for index, entry in enumerate(job.plan_overrides) if entry in entries],
         "code_sha256": target_digests(job, entries),

@@ -132,7 +132,12 @@ class LoraSection(Section):
     dropout: Fraction = Field(0.0, validation_alias=AliasChoices("dropout", "lora_dropout"))
     modules_to_save: tuple[Text, ...] = ()  # These are trained in full, and saved with the adapter.
     use_rslora: Flag = False  # Scales by alpha / sqrt(rank), not alpha / rank.
-    merge: Flag = False  # Saves the base with the adapter added in.
+    merge: Flag = False  # Also saves the base with the adapter added in.
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _all_linear_is_the_default(cls, value: Any) -> Any:
+        return None if value in ("all-linear", ["all-linear"], ("all-linear",)) else value
 
 
 _TrainingOptions: Any = option_fields("training")

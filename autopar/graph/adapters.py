@@ -1,4 +1,4 @@
-"""Adds LoRA's parameters and ops to a layer type.
+"""Adds LoRA's parameters and ops to a graph.
 
 The trace treats each adapted weight as trainable, so that it saves the inputs that the adapter needs.
 """
@@ -6,16 +6,53 @@ The trace treats each adapted weight as trainable, so that it saves the inputs t
 from dataclasses import replace
 from typing import Any
 
-from autopar.graph.records import STREAM, WHOLE, Curve, LayerType, Matmul, Op, Parameter, Saved
-from autopar.models.blocks import Split, relative
+from autopar.config.job import LoraSection
+from autopar.graph.records import (
+    STREAM,
+    WHOLE,
+    Curve,
+    Layer,
+    LayerType,
+    Matmul,
+    ModelGraph,
+    Op,
+    Parameter,
+    Saved,
+)
+from autopar.models.blocks import Split, join, relative
 from autopar.models.lora import DOWN, UP
 
 _ONE: Curve = (1.0, 0.0, 0.0, 0.0)
 
 
-def with_adapters(layer_type: LayerType, rank: int, element_bytes: int) -> LayerType:
-    """Freeze every weight that was traced as trainable, and give each an adapter."""
-    adapted = {parameter.name: parameter for parameter in layer_type.parameters if parameter.trainable}
+def with_adapters(graph: ModelGraph, weights: list[str], lora: LoraSection) -> ModelGraph:
+    """Freeze these weights, and give each an adapter.
+
+    A layer type is split where `modules_to_save` trains a weight in full in only some of its layers.
+    """
+    wanted, variants = set(weights), {each.name: list[set[str]]() for each in graph.layer_types}
+
+    def name_of(kind: str, variant: int) -> str:
+        return f"{kind}#lora{variant + 1}" if variant else kind
+
+    def retyped(layer: Layer) -> Layer:
+        own = {p.name for p in graph.layer_type(layer.kind).parameters if join(layer.path, p.name) in wanted}
+        if own not in variants[layer.kind]:
+            variants[layer.kind].append(own)
+        return replace(layer, kind=name_of(layer.kind, variants[layer.kind].index(own)))
+
+    layers, towers = tuple(map(retyped, graph.layers)), tuple(map(retyped, graph.towers))
+    layer_types = tuple(
+        replace(_adapted(each, names, lora, graph.element_bytes), name=name_of(each.name, variant))
+        for each in graph.layer_types
+        for variant, names in enumerate(variants[each.name])
+    )
+    return replace(graph, layer_types=layer_types, layers=layers, towers=towers)
+
+
+def _adapted(layer_type: LayerType, names: set[str], lora: LoraSection, element_bytes: int) -> LayerType:
+    rank = lora.rank
+    adapted = {parameter.name: parameter for parameter in layer_type.parameters if parameter.name in names}
     added: dict[str, Parameter] = {}
     ops, saved = [], list(layer_type.saved)
     for op in layer_type.ops:
@@ -28,6 +65,12 @@ def with_adapters(layer_type: LayerType, rank: int, element_bytes: int) -> Layer
         sharding = STREAM if op.block is None else WHOLE
         ops += _adapter_ops(op, op.matmul, down, up, narrow, sharding)
         saved.append(Saved(op.name, op.block, sharding, bytes=narrow, fused_bytes=narrow))
+        if lora.dropout:
+            # The adapter then keeps a dropped copy of the input and its mask, and nothing needs the input.
+            saved = [each for each in saved[:-1] if each.name != op.name or each.fusion] + saved[-1:]
+            dropout, kept = _dropout(op, op.matmul, element_bytes)
+            ops.append(dropout)
+            saved.append(kept)
     blocks = (
         replace(
             block,
@@ -40,7 +83,7 @@ def with_adapters(layer_type: LayerType, rank: int, element_bytes: int) -> Layer
         )
         for block in layer_type.blocks
     )
-    frozen = (replace(parameter, trainable=False) for parameter in layer_type.parameters)
+    frozen = (replace(p, trainable=False) if p.name in adapted else p for p in layer_type.parameters)
     return replace(
         layer_type,
         parameters=(*frozen, *added.values()),
@@ -99,6 +142,30 @@ def _adapter_ops(
             **passes,
         ),
     ]
+
+
+def _dropout(op: Op, matmul: Matmul, element_bytes: int) -> tuple[Op, Saved]:
+    """Return the op that drops some of an adapter's input, and the copy and mask that it keeps."""
+    elements, name = _scaled(op.flops, 1 / (2 * matmul.outer)), f"{op.name}.lora_dropout"
+    sharding = op.sharding if matmul.splits_inner else STREAM if op.block is None else WHOLE
+    kept = _scaled(elements, element_bytes + 1)
+    # The mask is written and read. A copy, the masking and the scaling each read and write the input.
+    moved, kernels = _scaled(elements, 6 * element_bytes + 2), _scaled(_ONE, 4)
+    return (
+        Op(
+            name,
+            "elementwise",
+            op.block,
+            sharding,
+            "adapter",
+            bytes=moved,
+            backward_bytes=moved,
+            fused_bytes=_scaled(kept, 2),
+            kernels=kernels,
+            backward_kernels=kernels,
+        ),
+        Saved(name, op.block, sharding, bytes=kept, fused_bytes=kept),
+    )
 
 
 def _scaled(curve: Curve, factor: float) -> Curve:

@@ -145,7 +145,7 @@ def _key(job: Job, config: dict[str, Any], entries: Entries) -> str:
             "is_fp32": job.training.precision == "fp32",
             "is_cpu": catalog_name(job.cluster.device) == "cpu",
             "overrides": [(entry.to_dict(), repr(replacement_of(job, entry))) for entry in entries],
-            "lora": job.training.lora and job.training.lora.model_dump(),
+            "lora": job.training.lora and job.training.lora.model_dump(exclude={"merge", "use_rslora"}),
             "freeze": job.training.freeze,
         }
     )

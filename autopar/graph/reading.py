@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autopar.compat.hugging_face import is_transformers, supports_sdpa
-from autopar.config.job import Job, folder_of
+from autopar.config.job import Job, LoraSection, folder_of
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.graph import structure
 from autopar.graph.adapters import with_adapters
@@ -28,7 +28,7 @@ from autopar.hardware.catalog import catalog_name
 from autopar.models import anatomy, attention
 from autopar.models.blocks import join
 from autopar.models.build import DTYPES, build_model, use_kernels
-from autopar.models.lora import adapted_paths
+from autopar.models.lora import adapted_paths, saved_parameters
 from autopar.modules.entries import Entries
 from autopar.modules.matching import match_modules
 from autopar.modules.replacing import apply_users_code
@@ -43,8 +43,7 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
             model = build_model(job)
             matched = match_modules(model, job, entries)
             apply_users_code(model, matched, folder_of(job))
-        if job.training.lora:
-            _train_only(model, adapted_paths(model, job.training.lora))
+        adapted = _train_only_adapted(model, job.training.lora) if job.training.lora else []
         for path, found in matched.items():  # Different overrides make different layer types.
             model.get_submodule(path).__dict__["_autopar_overrides"] = repr(found)
         dtype = DTYPES[job.training.precision]
@@ -61,23 +60,21 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
                 f"cannot make out the layers of {type(model).__name__} ({one_line(error)}); each must take "
                 "the hidden state first and return it first. A ModelSpec can wrap them so."
             ) from error
-    if not job.training.lora:
-        return graph
-    rank = job.training.lora.rank
-    return replace(
-        graph,
-        layer_types=tuple(
-            with_adapters(layer_type, rank, dtype.itemsize) for layer_type in graph.layer_types
-        ),
-    )
+    return with_adapters(graph, adapted, job.training.lora) if job.training.lora else graph
 
 
-def _train_only(model: nn.Module, paths: list[str]) -> None:
-    if not paths:
-        raise InputError("training.lora finds no linear to adapt; check training.freeze")
+def _train_only_adapted(model: nn.Module, lora: LoraSection) -> list[str]:
+    """Freeze all but `modules_to_save` and the weights that get an adapter, and name those weights."""
+    names = [f"{path}.weight" for path in adapted_paths(model, lora)]
+    if not names:
+        raise InputError(
+            "training.lora finds no linear to adapt; check training.freeze and training.lora.modules_to_save"
+        )
+    trained = [*map(model.get_parameter, names), *saved_parameters(model, lora)]
     model.requires_grad_(False)
-    for path in paths:
-        model.get_parameter(f"{path}.weight").requires_grad_()
+    for parameter in trained:
+        parameter.requires_grad_()
+    return names
 
 
 @contextmanager

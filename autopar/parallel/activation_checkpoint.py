@@ -32,6 +32,7 @@ def apply_recompute_policy(layer: nn.Module, index: int, runtime: RuntimeState) 
 
         def body(*args: Any, **kwargs: Any) -> Any:
             runtime.batch, runtime.layer = batch, index
+            runtime.masks_drawn.clear()
             if runtime.blueprint.has_dropout:
                 runtime.reseed(0, is_tp_shard=plan.sequence_parallel)
             return forward(*args, **kwargs)

@@ -20,11 +20,13 @@ from autopar.models.build import DTYPES, build_model, use_kernels
 from autopar.models.lora import is_adapter
 from autopar.models.spec import ModelSpec, spec_of
 from autopar.parallel.activation_checkpoint import apply_recompute_policy, checkpoint_fallback_scans
+from autopar.parallel.adapter_dropout import seed_adapter_dropout
 from autopar.parallel.balance import Balancer, balance_coefficient
 from autopar.parallel.blueprint import Blueprint, blueprint_of
 from autopar.parallel.compiling import compile_layer
 from autopar.parallel.context import route_attention
 from autopar.parallel.expert import shard_experts
+from autopar.parallel.frozen import multiply_in_nf4, narrow_parameters, pack
 from autopar.parallel.fsdp import allocate, apply_fsdp
 from autopar.parallel.internals import ModelInternals
 from autopar.parallel.mesh import build_mesh
@@ -117,6 +119,11 @@ def _build_stage(
     has_own_cut = not _cut_by_hook(stage, spec, job)
     if has_own_cut and info.count > 1:
         stage.drop_foreign_parts(dtype)
+    if job.training.dtypes.frozen_weights != "fp32":
+        narrow_parameters(stage, dtype, are_trained=False)
+    if blueprint.plan.master_weights == "none":
+        narrow_parameters(stage, dtype, are_trained=True)
+    quantized = multiply_in_nf4(stage, dtype)
     if defers_weight_gradients(blueprint.plan):
         defer_weight_gradients(stage, runtime)
     if spec and spec.parallelize_fn:
@@ -126,6 +133,7 @@ def _build_stage(
         _store_as_stated(stage, "", "", blueprint.vocabulary, gradient_is_partial=False)
     for index in info.layers:
         _split_layer(stage, index, job, balancer, coefficient, is_hooked=bool(spec and spec.parallelize_fn))
+    pack(quantized)
     apply_fsdp(stage, dtype)
     if has_own_cut:
         stage.watch_boundaries()
@@ -161,6 +169,7 @@ def _split_layer(
     if not is_hooked:
         paths = [block.path for block in runtime.blueprint.blocks[layer.kind]]
         _store_as_stated(stage, layer.kind, layer.path, paths, gradient_is_partial=plan.sequence_parallel)
+    seed_adapter_dropout(module, runtime.blueprint.blocks[layer.kind], runtime)
     route_attention(module, runtime, keeps_scores=job.model.attn_implementation == "eager")
     if plan.compile:
         compile_layer(module, runtime.blueprint.blocks[layer.kind])

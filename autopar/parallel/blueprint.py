@@ -10,6 +10,7 @@ from autopar.graph.records import Layer, ModelGraph, Parameter
 from autopar.models.blocks import Block
 from autopar.models.handlers import is_built_in
 from autopar.modules.entries import effects_of, entries_in_force
+from autopar.plan.frozen import quantized_names
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload
@@ -39,6 +40,7 @@ class Blueprint:
     returns_tuple: dict[str, int] = field(default_factory=dict)  # The tuple's length, by layer type.
     has_dropout: bool = False
     packing_refusal: str | None = None  # Why documents cannot be packed, if they cannot.
+    quantized: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The weights in nf4, by layer type.
 
 
 def blueprint_of(workload: Workload) -> Blueprint:
@@ -49,6 +51,7 @@ def blueprint_of(workload: Workload) -> Blueprint:
     ends = (graph.embedding, graph.head)
     ops = [op for kind in (*ends, *kinds) for op in kind.ops]
     entries = entries_in_force(workload.job, workload.conditions)
+    is_nf4 = workload.job.training.dtypes.frozen_weights == "nf4"
     return Blueprint(
         plan=plan_of(workload),
         layers=graph.layers,
@@ -72,6 +75,7 @@ def blueprint_of(workload: Workload) -> Blueprint:
         returns_tuple={kind.name: kind.tuple_length for kind in kinds if kind.tuple_length},
         has_dropout=any(op.fusion == "dropout" or (op.core and op.core.dropout) for op in ops),
         packing_refusal=_why_no_packing(graph),
+        quantized={kind.name: quantized_names(kind) for kind in kinds if is_nf4},
     )
 
 

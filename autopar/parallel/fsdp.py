@@ -11,11 +11,12 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 from autopar.models.blocks import join
 from autopar.parallel.pipeline.stages import Stage
 from autopar.plan import residency, sharding
+from autopar.plan.frozen import skips_fsdp
 
 
 def apply_fsdp(stage: Stage, dtype: torch.dtype) -> None:
@@ -25,7 +26,9 @@ def apply_fsdp(stage: Stage, dtype: torch.dtype) -> None:
     is_done = any(isinstance(module, FSDPModule) for module in stage.modules())  # By a parallelize_fn.
     if not is_done and not residency.uses_fsdp(plan, dtype.itemsize, plan.offload):
         return
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    reduced = torch.bfloat16 if plan.gradients == "bf16" else torch.float32
+    policy = MixedPrecisionPolicy(dtype, reduced, cast_forward_inputs=False)
+    ignored = _used_in_place(stage, dtype)
     reshards = not residency.keeps_weights_gathered(plan)
     experts = {
         ref.tensor: parameter
@@ -49,6 +52,7 @@ def apply_fsdp(stage: Stage, dtype: torch.dtype) -> None:
                 reshard_after_forward=reshard,
                 shard_placement_fn=placement,
                 mp_policy=policy,
+                ignored_params=ignored,
                 offload_policy=CPUOffloadPolicy(mesh.device.type != "cpu")
                 if plan.offload
                 else OffloadPolicy(),
@@ -63,6 +67,19 @@ def apply_fsdp(stage: Stage, dtype: torch.dtype) -> None:
         # The loss is already divided by the whole batch's tokens.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
+
+
+def _used_in_place(stage: Stage, dtype: torch.dtype) -> set[nn.Parameter]:
+    """Returns the frozen parameters that need no gathering or cast, of which FSDP2 would only make a copy."""
+    mesh, plan = stage.runtime.mesh, stage.runtime.blueprint.plan
+    return {
+        tensor
+        for ref in stage.refs.distinct()
+        if type(tensor := ref.tensor) is nn.Parameter
+        and not tensor.requires_grad
+        and tensor.dtype in (dtype, torch.uint8)
+        and skips_fsdp(plan, (mesh.expert_states if ref.on_ep else mesh.states)["shard"].size())
+    }
 
 
 def _fsdp_units(stage: Stage) -> list[nn.Module]:
@@ -93,5 +110,7 @@ def allocate(stage: Stage) -> None:
         tensor = ref.tensor
         if not isinstance(tensor, nn.Parameter):
             ref.put(torch.empty_like(tensor, device=device))
-        elif not is_managed:  # `to_empty` would untie tied parameters.
+        elif is_managed and not isinstance(tensor, DTensor):  # `to_empty` unties what FSDP2 ignores.
+            ref.put(tensor)
+        elif not is_managed:
             ref.put(nn.Parameter(torch.empty_like(tensor, device=device), tensor.requires_grad))

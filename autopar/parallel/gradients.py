@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from autopar.errors import InputError
 from autopar.parallel.mesh import Mesh
 from autopar.parallel.parameter_refs import ParameterRef
 from autopar.weights.shards import Shard, local_of
@@ -19,10 +20,22 @@ class SharedGradients:
     def __init__(self, refs: list[ParameterRef], tied_names: set[str], head_rank: int, mesh: Mesh) -> None:
         self.mesh, self.head_rank = mesh, head_rank
         self.partial = [ref for ref in refs if ref.is_partial]
+        # FSDP2 leaves these alone, although other ranks hold copies of them.
+        is_replicated = mesh.states.size() > 1
+        self.frozen = [
+            ref
+            for ref in refs
+            if is_replicated and type(ref.tensor) is nn.Parameter and not ref.tensor.requires_grad
+        ]
         self.tied = {name: [ref for ref in refs if ref.name == name] for name in sorted(tied_names)}
 
     def predivide(self) -> None:
         """Divides earlier calls' gradients by their number of copies, as they will be summed again."""
+        if thawed := next((ref for ref in self.frozen if ref.tensor.requires_grad), None):
+            raise InputError(
+                f"{thawed.name} was frozen when the model was split, so nothing would reduce its gradient; "
+                "change training.freeze or training.lora, and call parallelize again"
+            )
         for gradient in _gradients(self.partial):
             gradient /= self.mesh.tp.size
         for gradient in _gradients(ref for copies in self.tied.values() for ref in copies):
@@ -64,5 +77,11 @@ def _gradients(refs: Iterable[ParameterRef]) -> list[Tensor]:
 def gradient_norm(shards: list[Shard], mesh: Mesh) -> Tensor:
     """Returns the whole model's gradient norm. Each element counts once, however many ranks hold it."""
     counted = [local_of(s.tensor.grad) for s in shards if s.is_primary and s.tensor.grad is not None]
-    own = torch.nn.utils.get_total_norm([gradient for gradient in counted if gradient.numel()])
+    # A norm in bf16 would have only three digits.
+    parts = [
+        part if part.dtype == torch.float32 else torch.linalg.vector_norm(part, dtype=torch.float32)
+        for part in counted
+        if part.numel()
+    ]
+    own = torch.nn.utils.get_total_norm(parts)
     return mesh.world.all_reduce_no_grad(own.to(mesh.device, torch.float64).square()).sqrt().float()

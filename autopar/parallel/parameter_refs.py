@@ -13,6 +13,7 @@ from autopar.models.anatomy import tensors_of
 from autopar.models.blocks import Split, spans_of
 from autopar.models.lora import plain_name
 from autopar.parallel.mesh import Mesh
+from autopar.weights.nf4 import Nf4Shard
 from autopar.weights.shards import Shard, Spans, local_of, narrowed
 
 
@@ -26,6 +27,7 @@ class ParameterRef:
     spans: list[Spans] = field(default_factory=list)
     is_cut: bool = False  # It is sharded by tp or ep.
     on_ep: bool = False
+    is_nf4: bool = False  # Its tensor holds packed bytes.
     is_partial: bool = False  # Its gradient must be summed over the tp ranks.
     is_primary_copy: bool = True  # Of the stages that hold it, this one counts for norms and checkpoints.
 
@@ -53,6 +55,8 @@ class ParameterRef:
                 size = -(-sum(length for _, length in spans[dim]) // ranks)
                 spans[dim] = narrowed(spans[dim], rank * size, size)
         held = tuple(sum(length for _, length in dim) for dim in spans)
+        if self.is_nf4:
+            return Nf4Shard(self.name, self.shape, tensor, tuple(spans), self._is_primary(mesh), mesh.device)
         if all(self.shape) and held != local_of(tensor).shape:  # FSDP2 flattens an empty tensor.
             raise InputError(
                 f"{self.name} was given shape {tuple(tensor.shape)}; shard it as a DTensor instead"

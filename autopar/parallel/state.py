@@ -1,5 +1,6 @@
 """The runtime state that all the wrapped modules of one model share."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,7 @@ class RuntimeState:
     layer: int = -1
     batch: MicroBatch = field(init=False)
     weight_gradients: list[Callable[[], None]] = field(default_factory=list)  # Deferred by the last backward.
+    masks_drawn: Counter[int] = field(default_factory=Counter)  # By each adapter of the running layer.
 
     def reseed(self, site: int, *, is_tp_shard: bool) -> None:
         """Seeds dropout from the step, row, layer and site, so that recomputation needs no saved RNG state.
@@ -32,11 +34,13 @@ class RuntimeState:
         tp ranks draw the same mask on a tensor that they replicate, and their own on a shard.
         """
         mesh = self.mesh
-        shard = mesh.tp.rank + 1 if is_tp_shard else 0
-        seed = hash((self.seed, self.step, self.batch.first_row, self.layer + 1, site, mesh.cp.rank, shard))
         is_cpu = mesh.device.type == "cpu"
         generator = torch.default_generator if is_cpu else torch.cuda.default_generators[mesh.device.index]
-        generator.manual_seed(seed % 2**63)
+        generator.manual_seed(self.seed_of(site, is_tp_shard=is_tp_shard))
+
+    def seed_of(self, site: int | tuple[int, ...], *, is_tp_shard: bool, is_cp_shard: bool = True) -> int:
+        cp, tp = self.mesh.cp.rank if is_cp_shard else 0, self.mesh.tp.rank + 1 if is_tp_shard else 0
+        return hash((self.seed, self.step, self.batch.first_row, self.layer + 1, site, cp, tp)) % 2**63
 
 
 def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:

@@ -216,7 +216,7 @@ def _number_formats(workload: Workload) -> Iterator[Rule]:
         reason = f"that needs training.precision bf16 or fp8, which is {precision}"
         yield Rule(reason, lambda master_weights: master_weights == "fp32")
         yield Rule(reason, lambda gradients: gradients == "fp32")
-        yield Rule(reason, lambda optimizer_states: optimizer_states == "fp32")
+        yield Rule(reason, lambda optimizer_states: optimizer_states != "bf16")
     if workload.hardware.architecture != "blackwell":
         yield Rule("only Blackwell devices multiply in MXFP8", lambda fp8_recipe: fp8_recipe != "mxfp8")
     if not workload.graph.loss_chunks:

@@ -7,18 +7,20 @@ from typing import Any
 
 from autopar.compat.hugging_face import PROVENANCE_KEYS
 from autopar.config.job import Job
+from autopar.config.lora import adapter_settings
 from autopar.data import ROWS_VERSION
 from autopar.data.clock import today
 from autopar.errors import InputError
 from autopar.models.source import source_of
 from autopar.weights.files import fingerprint_of
 
-_FIXED_TRAINING = {"seq_len", "global_batch_size", "seed", "freeze", "lora"}
+_FIXED_TRAINING = {"seq_len", "global_batch_size", "seed", "freeze"}
 _FREE_TRAINING = {"precision", "max_grad_norm", "router_bias_rate", "low_precision", "save_dtype"}
 _INCIDENTAL_CONFIG = (*PROVENANCE_KEYS, "use_cache")
 _MOST_SHOWN = 4
 CHECKPOINT_FORMAT_VERSION = 2
 DATA_KEY = "the fingerprint of the data"
+FROZEN_KEY = "training.dtypes.frozen_weights"
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,10 @@ class Identity:
             )
 
     def saves_as(self, saved: "Identity") -> bool:
+        """Whether the saved run has written all that this one would."""
         dtype = self.free["training.save_dtype"]
-        return saved.free.get("training.save_dtype", dtype) == dtype
+        lacks_merged = self.free.get("training.lora.merge") and not saved.free.get("training.lora.merge")
+        return saved.free.get("training.save_dtype", dtype) == dtype and not lacks_merged
 
     def changes_since(self, saved: "Identity") -> str:
         return _changes({key: saved.free.get(key, value) for key, value in self.free.items()}, self.free)
@@ -56,19 +60,24 @@ class Identity:
 
 def identity_of(job: Job, weights: Path | None, data_fingerprint: str, beginning: Beginning) -> Identity:
     config = ({} if job.model.name else source_of(job.model).config) | job.model.config_overrides
+    lora, frozen = job.training.lora, job.training.dtypes.frozen_weights
     fixed = {
         "model": {
             "name": job.model.name,
             "config": {key: value for key, value in config.items() if key not in _INCIDENTAL_CONFIG},
         },
-        "training": job.training.model_dump(mode="json", include=_FIXED_TRAINING),
+        "training": job.training.model_dump(mode="json", include=_FIXED_TRAINING)
+        | {"lora": lora and adapter_settings(lora)},
+        "the quantization of the base": frozen if frozen == "nf4" else None,
         "optimizer": {"name": job.optimizer.name},
         "data": {"shuffle": job.data.shuffle, "packing": job.data.packing},
         "the fingerprint of the pretrained weights": weights and fingerprint_of(weights),
         DATA_KEY: data_fingerprint,
     }
     free = {
-        "training": job.training.model_dump(mode="json", include=_FREE_TRAINING),
+        "training": job.training.model_dump(mode="json", include=_FREE_TRAINING)
+        | ({"lora": lora.model_dump(include={"dropout", "merge"})} if lora else {}),
+        FROZEN_KEY: frozen,
         "optimizer": job.optimizer.model_dump(mode="json", exclude={"name"}),
     }
     # As they come back from a file; a config may hold an infinity, which JSON has no number for.

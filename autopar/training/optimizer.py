@@ -1,7 +1,7 @@
 """The job's optimizer on a rank's shards, its rate at each step, and fp16's loss scale."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -18,6 +18,7 @@ from autopar.parallel.model import ParallelModel, internals_of
 from autopar.plan.optimizers import is_muon_matrix
 from autopar.plan.workload import workload_of
 from autopar.training.muon import Muon, sharing_ranks
+from autopar.training.narrow_states import update_in_chunks, zero_state
 from autopar.weights.shards import Shard, local_of
 
 _MUON_MOMENTUM = 0.95  # torch.optim.Muon's
@@ -44,9 +45,11 @@ class Optimizer:
         matrices = [shard for shard in trained if shard.name in names]
         sgd_states = ("momentum_buffer",) if settings.momentum else ()
         plain_states = sgd_states if settings.name == "sgd" else ("exp_avg", "exp_avg_sq")
+        plan = internals_of(model).blueprint.plan
+        self._is_narrow = plan.optimizer_states != "fp32" or plan.master_weights == "none"
         self._states = {
             shard: {
-                state: torch.zeros_like(shard.local, memory_format=torch.contiguous_format)
+                state: zero_state(shard, state, plan.optimizer_states)
                 for state in (("momentum_buffer",) if shard.name in names else plain_states)
             }
             for shard in trained
@@ -56,7 +59,7 @@ class Optimizer:
             device = internals_of(model).mesh.device
             is_exact = device.type == "cpu" or job.training.precision == "fp32"
             self._muon = Muon(
-                [(shard, self._states[shard]["momentum_buffer"]) for shard in matrices],
+                [(shard, self._states[shard]["momentum_buffer"].local) for shard in matrices],
                 sharing_ranks(model),
                 device,
                 torch.float32 if is_exact else torch.bfloat16,
@@ -87,14 +90,32 @@ class Optimizer:
         self.zero_grad()
 
     def _adamw(self, shards: list[Shard], rate: float, weight_decay: float, is_fused: bool) -> None:
+        moments = {shard: list(self._states[shard].values()) for shard in shards}
+        if not self._is_narrow:
+            rows = [(shard.local, _gradient(shard), *(m.local for m in moments[shard])) for shard in shards]
+            self._adamw_in_fp32(rows, rate, weight_decay, is_fused)
+            return
+
+        def update(*row: Tensor) -> None:
+            self._adamw_in_fp32([row], rate, weight_decay, is_fused=True)
+
+        label = f"{self._job.training.seed} {self._updates}"
+        for shard in shards:
+            update_in_chunks(shard, _gradient(shard), moments[shard], update, label)
+
+    def _adamw_in_fp32(
+        self, rows: Sequence[tuple[Tensor, ...]], rate: float, weight_decay: float, is_fused: bool
+    ) -> None:
+        """Each row has weights, their gradient and their two moments."""
         settings = self._job.optimizer
-        device = shards[0].local.device if is_fused else "cpu"
-        counts = torch.full((len(shards),), self._updates, dtype=torch.float32, device=device)
+        weights, gradients, averages, squares = map(list, zip(*rows, strict=True))
+        device = weights[0].device if is_fused else "cpu"
+        counts = torch.full((len(rows),), self._updates, dtype=torch.float32, device=device)
         adamw(
-            [shard.local for shard in shards],
-            [_gradient(shard) for shard in shards],
-            [self._states[shard]["exp_avg"] for shard in shards],
-            [self._states[shard]["exp_avg_sq"] for shard in shards],
+            weights,
+            gradients,
+            averages,
+            squares,
             [],
             list(counts.unbind()),
             foreach=False,
@@ -113,7 +134,7 @@ class Optimizer:
         sgd(
             [shard.local for shard in shards],
             [_gradient(shard) for shard in shards],
-            [self._states[shard]["momentum_buffer"] for shard in shards] if settings.momentum else [],
+            [self._states[shard]["momentum_buffer"].local for shard in shards] if settings.momentum else [],
             foreach=False,
             fused=is_fused,
             weight_decay=weight_decay,
@@ -130,11 +151,7 @@ class Optimizer:
 
     def state_shards(self) -> list[Shard]:
         """Each state, laid out as its parameter is. Writing to one changes the optimizer."""
-        return [
-            replace(shard, name=f"{shard.name}.{name}", tensor=tensor)
-            for shard, states in self._states.items()
-            for name, tensor in states.items()
-        ]
+        return [state for states in self._states.values() for state in states.values()]
 
     def scalars(self) -> dict[str, Any]:
         return {"updates": self._updates}

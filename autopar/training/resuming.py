@@ -14,12 +14,13 @@ from autopar.data import Batches
 from autopar.data.clock import today
 from autopar.graph.cache import cache_folder
 from autopar.models.source import source_of
-from autopar.training.identity import DATA_KEY, Beginning, Identity
+from autopar.training.identity import DATA_KEY, FROZEN_KEY, Beginning, Identity
 from autopar.training.manifest import DamagedError, Manifest
 from autopar.training.output import CHECKPOINTS, FINAL, output_folder
 from autopar.weights.files import has_safetensors
 
 _OLD_PRESET_FILE = "preset-as-started.json"
+_WEIGHTS_KEY = "the fingerprint of the pretrained weights"
 
 
 def as_started(job: Job) -> tuple[Job, Beginning]:
@@ -30,6 +31,11 @@ def as_started(job: Job) -> tuple[Job, Beginning]:
         return job, Beginning()
     if saved.beginning.format == 1:
         job = with_values(job, _format_1_defaults(job, saved, folder))
+    # Without pretrained weights the checkpoint is the only copy of the frozen ones, so they are not rounded.
+    has_own_base = (job.training.lora or job.training.freeze) and not saved.fixed[_WEIGHTS_KEY]
+    is_unstated = "frozen_weights" not in job.training.dtypes.model_fields_set
+    if has_own_base and is_unstated and saved.free.get(FROZEN_KEY, "fp32") == "fp32":
+        job = with_values(job, {FROZEN_KEY: "fp32"})
     return job, saved.beginning
 
 
@@ -70,7 +76,7 @@ def _format_1_defaults(job: Job, saved: Identity, folder: Path) -> dict[str, Any
     values = {f"training.{key}": defaults[key] for key in defaults.keys() - job.training.model_fields_set}
     source = None if job.model.name else source_of(job.model)
     has_weights = source and (source.hub_id or (source.folder and has_safetensors(source.folder)))
-    if not (job.model.weights or has_weights or saved.fixed["the fingerprint of the pretrained weights"]):
+    if not (job.model.weights or has_weights or saved.fixed[_WEIGHTS_KEY]):
         values["model.weights"] = RANDOM_WEIGHTS
     if source and not (source.hub_id or Path(source.name).is_absolute()):
         # The fields that the preset has gained since are left out again. A change in any other is refused.

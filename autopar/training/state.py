@@ -74,8 +74,8 @@ class TrainingState:
         internals_of(self.model).runtime.step = checkpoint.manifest.step  # which seeds dropout
 
     def is_finite(self) -> bool:
-        """Whether the stored weights are finite on every rank. Collective."""
-        trained = [shard.local for shard in self.shards() if isinstance(shard.tensor, nn.Parameter)]
+        """Whether the trained weights are finite on every rank. Collective."""
+        trained = [shard.local for shard in self.shards() if shard.tensor.requires_grad]
         is_finite = all(
             torch.stack(values.aminmax()).isfinite().all() for values in trained if values.numel()
         )

@@ -12,6 +12,7 @@ from autopar.codegen.render import render
 from autopar.config.job import Job
 from autopar.launch.starting import run_ranks
 from autopar.models import lora
+from autopar.models.blocks import join
 from autopar.modules.entries import entries_in_force, replacement_of
 from autopar.parallel.apply import build_parallel_model, fill
 from autopar.parallel.blueprint import Blueprint, blueprint_of
@@ -19,6 +20,7 @@ from autopar.parallel.model import internals_of
 from autopar.parallel.modifying import modify
 from autopar.plan.workload import workload_of
 from autopar.verify.reference import plain_backward, probe_batch, probe_model, without_dropout
+from autopar.weights import nf4
 from autopar.weights.gather import gather_whole
 from autopar.weights.lora import initialise_adapters
 
@@ -93,8 +95,20 @@ def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
 
 def _plain(job: Job, batch: dict[str, Tensor]) -> _Outcome:
     model, entries = probe_model(job), entries_in_force(job, workload_of(job).conditions)
-    moved = modify(model, job, entries, only_lossy=True)
+    moved, blueprint = modify(model, job, entries, only_lossy=True), blueprint_of(workload_of(job))
+    without_dropout(model)  # That of the adapters.
+    # The graph names a weight as the ranks do, after users' code has moved it.
+    quantized = {
+        join(layer.path, name)
+        for layer in blueprint.layers
+        for name in blueprint.quantized.get(layer.kind, ())
+    }
+    if quantized and entries:
+        originals = modify(probe_model(job), job, entries)
+        quantized = {originals.get(name, name) for name in quantized}
     for name, parameter in model.named_parameters():
+        if moved.get(plain := lora.plain_name(name), plain) in quantized:
+            parameter.data = nf4.rounded(parameter.data)
         if lora.is_adapter(name):
             parameter.data = lora.first_values(name, tuple(parameter.shape), job.training.seed, is_probe=True)
     loss = plain_backward(model, batch)

@@ -1,6 +1,7 @@
 """Shards written and read through `torch.distributed.checkpoint`, as blocks of the whole tensors."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +16,14 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from autopar.errors import AutoparError, InputError, one_line
-from autopar.weights.fill import blocks, moved, shape_of
-from autopar.weights.shards import Shard
+from autopar.weights.fill import blocks, everything, moved, shape_of
+from autopar.weights.ranks import on_every_rank
+from autopar.weights.shards import EncodedShard, Index, Shard
 
 # A reader loads each stored chunk whole, so this bounds what resuming needs beside a rank's shards.
 CHUNK_ELEMENTS = 1 << 23
+# Encoded shards are read into host memory in fp32, about this many elements at a time.
+_STAGED_ELEMENTS = 1 << 28
 
 
 def write_shards(shards: list[Shard], folder: Path) -> None:
@@ -32,6 +36,21 @@ def write_shards(shards: list[Shard], folder: Path) -> None:
 
 def read_shards(shards: list[Shard], folder: Path) -> None:
     """Fills shards in place, whatever plan they were written under. Collective."""
+    _read([shard for shard in shards if not isinstance(shard, EncodedShard)], folder)
+    rounds: dict[int, list[Shard]] = defaultdict(list)
+    elements = 0
+    for shard in shards:
+        if isinstance(shard, EncodedShard) and math.prod(shard.local_shape):
+            rounds[elements // _STAGED_ELEMENTS].append(shard)
+            elements += math.prod(shard.local_shape)
+    for number in sorted(set().union(*on_every_rank(lambda: set(rounds)))):
+        staged = [Shard(s.name, s.shape, torch.empty(s.local_shape), s.spans) for s in rounds[number]]
+        _read(staged, folder)
+        for shard in rounds[number]:
+            shard.write(everything(shard.local_shape), staged.pop(0).tensor)
+
+
+def _read(shards: list[Shard], folder: Path) -> None:
     try:
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Loading(shards))
     except dcp.CheckpointException as error:
@@ -50,12 +69,11 @@ def _first_failure(failed: dcp.CheckpointException) -> AutoparError:
     return AutoparError(f"{getattr(error, 'strerror', None) or one_line(error)} on rank {rank}")
 
 
-def _chunks(shard: Shard, most_elements: int) -> Iterator[tuple[dcp.ChunkStorageMetadata, Tensor]]:
+def _chunks(shard: Shard, most_elements: int) -> Iterator[tuple[dcp.ChunkStorageMetadata, Index]]:
     for whole, local in shard.boxes():
         for block in blocks(whole, most_elements):
             corner = torch.Size(side.start for side in block)
-            view = shard.local[moved(block, whole, local)]
-            yield dcp.ChunkStorageMetadata(corner, torch.Size(shape_of(block))), view
+            yield dcp.ChunkStorageMetadata(corner, torch.Size(shape_of(block))), moved(block, whole, local)
 
 
 def _elements(shapes: Iterable[torch.Size]) -> int:
@@ -74,16 +92,16 @@ class _Saving(dcp.DefaultSavePlanner):
     def __init__(self, shards: list[Shard]) -> None:
         super().__init__()
         self._shards = [shard for shard in shards if shard.is_primary]
-        self._views: dict[MetadataIndex, Tensor] = {}
+        self._blocks: dict[MetadataIndex, tuple[Shard, Index]] = {}
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
         for shard in self._shards:
-            for chunk, view in _chunks(shard, CHUNK_ELEMENTS):
+            for chunk, local in _chunks(shard, CHUNK_ELEMENTS):
                 index = MetadataIndex(shard.name, chunk.offsets)
-                data = TensorWriteData(chunk, TensorProperties(view.dtype), torch.Size(shard.shape))
+                data = TensorWriteData(chunk, TensorProperties(shard.dtype), torch.Size(shard.shape))
                 items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                self._views[index] = view
+                self._blocks[index] = shard, local
         return dcp.SavePlan(items)
 
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
@@ -98,7 +116,8 @@ class _Saving(dcp.DefaultSavePlanner):
         return new_plan
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self._views[write_item.index]
+        shard, local = self._blocks[write_item.index]
+        return shard.read(local)
 
 
 class _Loading(dcp.DefaultLoadPlanner):
@@ -111,7 +130,8 @@ class _Loading(dcp.DefaultLoadPlanner):
         assert self.metadata is not None
         items = []
         for shard in self._shards:
-            for chunk, view in _chunks(shard, shard.local.numel()):
+            for chunk, local in _chunks(shard, shard.local.numel()):
+                view = shard.local[local]
                 stored = self.metadata.state_dict_metadata.get(shard.name)
                 if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != tuple(shard.shape):
                     raise InputError(f"it has no {shard.name} of shape {list(shard.shape)}")

@@ -1,7 +1,7 @@
 """Saving the ranks' shards as one folder that `from_pretrained` reads."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from autopar.weights.adapters import adapt, no_values
 from autopar.weights.base import Base
 from autopar.weights.files import MODEL_FILES, Writer, flush_to_disk, narrowed_to
 from autopar.weights.fill import by_layer, first_names
-from autopar.weights.gather import Gatherer
+from autopar.weights.gather import Amend, Gatherer
 from autopar.weights.layout import Layout, adapted_layout, layout_of, saved_tensors
 from autopar.weights.ranks import from_first_rank, on_every_rank, own_rank
 from autopar.weights.shards import Shard
@@ -33,14 +33,15 @@ def save_pretrained(
     adapter: Any = None,
     file_bytes: int = FILE_BYTES,
     progress: Progress | None = None,
+    amends: Sequence[Amend] = (),
 ) -> None:
     """Write the model as its `base` is written. Collective.
 
     An older model is replaced once the new one is complete. Every rank calls `progress` with what comes
-    next, before each tensor and each file.
+    next, before each tensor and each file. `amends` change the values on their way, in order.
     """
     base, saved = base or Base(), saved_tensors(skeleton)
-    gatherer = Gatherer([shard for shard in shards if shard.name in saved])
+    gatherer = Gatherer([shard for shard in shards if shard.name in saved], amends=amends)
     for name, header in saved.items():
         if name not in gatherer.wholes or gatherer.wholes[name].shape != tuple(header.shape):
             raise AutoparError(f"cannot save the model: no rank holds {name} of shape {list(header.shape)}")

@@ -86,7 +86,7 @@ def fill(shards: Iterable[Shard], values: Tensor, block: Index | None = None) ->
     """Copy in `values`, which is the whole tensor or its `block`."""
     for shard in shards:
         for source, target in overlaps(shard, block or everything(shard.shape)):
-            shard.local[target].copy_(values[source])
+            shard.write(target, values[source])
 
 
 def blocks(index: Index, most_elements: int) -> Iterator[Index]:

@@ -1,6 +1,6 @@
 """Bringing the ranks' primary shards together on rank 0, a bounded piece at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,8 @@ from autopar.weights.ranks import as_bytes, from_first_rank, on_first_rank, own_
 from autopar.weights.shards import Index, Shard
 
 PIECE_BYTES = 64 * 2**20
+# Given a tensor's name, a block's index and its values, it returns the values to use instead.
+Amend = Callable[[str, Index, Tensor], Tensor]
 
 
 @dataclass
@@ -33,13 +35,15 @@ def gather_whole(shards: list[Shard]) -> dict[str, Tensor]:
 class Gatherer:
     """Gathers tensors on rank 0. Every rank builds one, and asks for the same names in the same order."""
 
-    def __init__(self, shards: list[Shard], piece_bytes: int = PIECE_BYTES) -> None:
-        self._piece_bytes = piece_bytes
+    def __init__(
+        self, shards: list[Shard], piece_bytes: int = PIECE_BYTES, amends: Sequence[Amend] = ()
+    ) -> None:
+        self._piece_bytes, self._amends = piece_bytes, amends
         self._primary: dict[str, list[Shard]] = {}
         held = []
         for shard in shards:
             boxes = [whole for whole, _ in shard.boxes()] if shard.is_primary else []
-            held.append((shard.name, _Whole(tuple(shard.shape), shard.local.dtype), boxes))
+            held.append((shard.name, _Whole(tuple(shard.shape), shard.dtype), boxes))
             if boxes:
                 self._primary.setdefault(shard.name, []).append(shard)
         wholes, fault = _catalogue(on_first_rank(held))
@@ -55,6 +59,7 @@ class Gatherer:
         done = 0
         for piece in self.pieces(name):
             assert tensor is not None
+            tensor = tensor.to(piece.dtype)  # An amend may widen it.
             tensor.view(-1)[done : done + piece.numel()] = piece.view(-1)
             done += piece.numel()
         return tensor
@@ -70,11 +75,14 @@ class Gatherer:
             piece = torch.zeros(shape_of(block), dtype=whole.dtype, device=wire_device())
             for shard in self._primary.get(name, []):
                 for within, local in overlaps(shard, block):
-                    piece[within].copy_(shard.local[local])
+                    piece[within].copy_(shard.read(local))
             if dist.is_initialized():
                 dist.reduce(as_bytes(piece), dst=0)
             if own_rank() == 0:
-                yield piece.cpu()
+                piece = piece.cpu()
+                for amend in self._amends:
+                    piece = amend(name, block, piece)
+                yield piece
 
 
 def _catalogue(by_rank: list[list[tuple[str, _Whole, list[Index]]]]) -> tuple[dict[str, _Whole], str | None]:

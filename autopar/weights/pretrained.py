@@ -20,7 +20,7 @@ from autopar.weights.files import INDEX_FILE, SINGLE_FILE, Reader, has_safetenso
 from autopar.weights.fill import by_layer, by_name, fill, first_names, overlaps
 from autopar.weights.initial import initialise
 from autopar.weights.ranks import own_rank
-from autopar.weights.shards import Shard
+from autopar.weights.shards import Index, Shard
 
 _OTHER_WEIGHTS = ("*model*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.safetensors")
 _STALE_BUFFERS = r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$"
@@ -122,11 +122,12 @@ def _load_slices(skeleton: nn.Module, groups: dict[str, list[Shard]], reader: Re
     for name in groups.keys() & sources.keys():
         first, *tied = sources[name]
         for shard in groups[name]:
-            for values, target in _slices(shard, stored[first]):
-                target.copy_(values)
+            for values, index in _slices(shard, stored[first]):
+                shard.write(index, values)
             for other in tied:
                 if not all(
-                    torch.equal(values.to(target), target) for values, target in _slices(shard, stored[other])
+                    torch.equal(values.to(shard.local), shard.read(index))
+                    for values, index in _slices(shard, stored[other])
                 ):
                     raise InputError(
                         f"the model ties {other} to {first}, but they differ in {reader.folder}; "
@@ -135,10 +136,10 @@ def _load_slices(skeleton: nn.Module, groups: dict[str, list[Shard]], reader: Re
     return set(sources)
 
 
-def _slices(shard: Shard, stored: Stored) -> Iterable[tuple[Tensor, Tensor]]:
+def _slices(shard: Shard, stored: Stored) -> Iterable[tuple[Tensor, Index]]:
     for part in stored.parts:
         for within, local in overlaps(shard, part.block):
-            yield part.read(within), shard.local[local]
+            yield part.read(within), local
 
 
 def _load_adapted(

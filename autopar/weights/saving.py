@@ -1,6 +1,7 @@
 """What a job's run leaves behind: a whole model, an adapter, or an adapter and the base that it needs."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,9 +16,13 @@ from autopar.weights.base import Base
 from autopar.weights.companions import Companions, companions_folder
 from autopar.weights.export import Progress, save_pretrained
 from autopar.weights.files import Reader
+from autopar.weights.gather import Amend
 from autopar.weights.layout import layout_of
-from autopar.weights.lora import save_adapters
+from autopar.weights.lora import merging, save_adapters
+from autopar.weights.nf4 import Nf4Shard
 from autopar.weights.pretrained import find_weights
+from autopar.weights.ranks import on_every_rank
+from autopar.weights.restoring import Originals
 from autopar.weights.shards import Shard
 
 
@@ -30,25 +35,35 @@ def save_trained(
     stop_ids: tuple[int, ...] = (),
     chat_template: str | None = None,
 ) -> None:
-    """Saves the model or its adapter, and for an adapter also a base that exists nowhere else. Collective."""
+    """Saves the model or its adapter. Collective.
+
+    Beside an adapter go a base that exists nowhere else, and the merged model if the job asks for it.
+    """
     weights, spec = find_weights(job), spec_of(job)
     base = Base.of(
         job, weights, Companions(companions_folder(job, weights), weights, chat_template, stop_ids)
     )
     adapter, own = spec and spec.state_dict_adapter, [shard for shard in shards if not is_adapter(shard.name)]
+    quantized = set().union(*on_every_rank(lambda: {s.name for s in shards if isinstance(s, Nf4Shard)}))
+    amends: list[Amend] = [Originals(skeleton, weights, adapter, quantized).restore] if weights else []
+    save = partial(save_pretrained, skeleton, own, adapter=adapter, progress=progress, amends=amends)
     if not job.training.lora:
-        save_pretrained(skeleton, own, folder, base, adapter, progress=progress)
+        save(folder, base)
         return
     if weights is None or base.is_overridden:
         # An adapter is of use only on the model that it was trained on, which exists nowhere else.
         beside = folder.with_name(f"{folder.name}-base")
-        save_pretrained(skeleton, own, beside, replace(base, dtype=None), adapter, progress=progress)
+        save(beside, replace(base, dtype=None))
         name, commit = str(beside), None
     else:
         name, commit = _name_and_commit(job, weights)
     if progress:
         progress("saving the adapter")
     save_adapters(skeleton, shards, job.training.lora, folder, base, name, commit)
+    if job.training.lora.merge:
+        # It has a folder of its own, as Transformers would add an adapter that lay beside it once more.
+        merge = merging(skeleton, shards, job.training.lora)
+        save(folder.with_name(f"{folder.name}-merged"), base, amends=[*amends, merge])
 
 
 def check_can_be_saved(job: Job, weights: Path) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, product
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -32,6 +33,22 @@ class Shard:
         """This rank's elements as a plain tensor. Writing to it changes the shard."""
         return local_of(self.tensor)
 
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(sum(length for _, length in spans) for spans in self.spans)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the values that `read` returns."""
+        return self.tensor.dtype
+
+    def read(self, index: Index) -> Tensor:
+        """Returns a block of this rank's elements."""
+        return self.local[index]
+
+    def write(self, index: Index, values: Tensor) -> None:
+        self.local[index].copy_(values)
+
     def boxes(self) -> Iterator[tuple[Index, Index]]:
         """Yields each contiguous block that the rank holds: its index in the whole, and in `local`."""
         by_dim = [
@@ -46,6 +63,15 @@ class Shard:
         ]
         for box in product(*by_dim):
             yield tuple(whole for whole, _ in box), tuple(local for _, local in box)
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedShard(Shard):
+    """A shard whose `tensor` holds codes. Its values are in fp32, and only `read` and `write` reach them."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
 
 
 def local_of(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from autopar.options import Rule
 from autopar.options.parallelism import LOOPED, SINGLE_STAGE, V_SHAPED
 from autopar.options.recompute import FULL, NONE, SELECTIVE_BY_OP, SELECTIVE_KEEPING_DISPATCH
 from autopar.plan.engines.base import Engine, kv_heads_of, micro_batches_of
+from autopar.plan.engines.nf4 import nf4_rules
 from autopar.plan.engines.shared_rules import (
     dispatcher_suits_device,
     float8_alignment,
@@ -36,6 +37,9 @@ class Torch(Engine):
         "offload": _FLAG,
         "compile": _FLAG,
         "loss_kernel": ("plain", "chunked"),
+        "master_weights": ("fp32", "none"),
+        "gradients": ("fp32", "bf16"),
+        "optimizer_states": ("fp32", "bf16", "int8"),
     }
     policies = (NONE, SELECTIVE_BY_OP, FULL)
     replacements = None
@@ -43,6 +47,23 @@ class Torch(Engine):
 
     def rules(self, workload: "Workload") -> Iterator[Rule]:
         yield _enough_micro_batches(workload)
+        yield Rule(
+            "FSDP2 stores gradients as it stores the weights, so they are in bf16 exactly where there are no "
+            "master weights; for that, set training.dtypes to {master_weights: none, gradients: bf16}",
+            lambda gradients, master_weights: (gradients == "bf16") == (master_weights == "none"),
+        )
+        if (name := workload.job.optimizer.name) != "adamw":
+            reason = f"only adamw runs in narrow formats, and optimizer.name is {name}"
+            yield Rule(reason, lambda optimizer_states: optimizer_states == "fp32")
+            yield Rule(reason, lambda master_weights: master_weights == "fp32")
+        frozen = workload.job.training.dtypes.frozen_weights
+        yield Rule(
+            "int4 means a base that GPTQ has quantized, which it cannot load; "
+            "set training.dtypes.frozen_weights to nf4, which quantizes a plain base",
+            lambda: frozen != "int4",
+        )
+        if frozen == "nf4":
+            yield from nf4_rules(workload)
 
 
 class Torchtitan(Engine):

@@ -16,6 +16,7 @@ from autopar.graph.records import LayerType, ModelGraph
 from autopar.models.blocks import join
 from autopar.models.configs import load_config
 from autopar.options import registered_options
+from autopar.plan.frozen import NF4_BLOCK
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload, workload_of
@@ -110,6 +111,8 @@ def _sizes(real: Workload, plan: Plan, twin_plan: Plan, counts: Counts, kept: tu
         real_layers=len(graph.layers),
         real_vocab_size=graph.vocab_size,
         real_seq_len=real.seq_len,
+        block=NF4_BLOCK if real.job.training.dtypes.frozen_weights == "nf4" else 1,
+        tp_size=twin_plan.tp_size,
     )
 
 

@@ -30,6 +30,8 @@ class Sizes:
     real_layers: int
     real_vocab_size: int
     real_seq_len: int
+    block: int = 1  # Each tp rank's part of a linear's inputs is a multiple of this, for quantization.
+    tp_size: int = 1
 
 
 @cache
@@ -73,12 +75,19 @@ def _all(tree: Tree, role: str) -> Iterator[Any]:
             yield value
 
 
-def _head_width(tree: Tree) -> int:
-    """Returns the least head width that leaves whole rotary pairs, and a pair for each section."""
+def _rounded_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def _head_width(tree: Tree, block: int) -> int:
+    """Returns the least head width that leaves whole rotary pairs, and a pair for each section.
+
+    A rank has two heads or more, which must fill whole blocks.
+    """
     pairs = max(map(len, _all(tree, "frequency_sections")), default=1)
     for width in _HEAD_WIDTHS:
         rotated = [int(width * share) for share in (1, *_all(tree, "rotary_share"))]
-        if all(part % 2 == 0 and part >= 2 * pairs for part in rotated):
+        if 2 * width % block == 0 and all(part % 2 == 0 and part >= 2 * pairs for part in rotated):
             return width
     return _HEAD_WIDTHS[-1]
 
@@ -95,13 +104,13 @@ class _Scope:
     @classmethod
     def of(cls, real: Tree, sizes: Sizes) -> "_Scope":
         real_hidden, real_heads = _first(real, "hidden"), _first(real, "heads")
-        width = _head_width(real)
+        width = _head_width(real, sizes.block)
         real_width = _first(real, "head_width") or real_hidden // max(real_heads, 1) or width
         hidden = sizes.heads * width
         if (expansion := _first(real, "expansion")) and real_heads * real_width == expansion * real_hidden:
             hidden //= expansion
         elif real_heads and real_heads * real_width != real_hidden:
-            hidden = hidden * 3 // 4
+            hidden = _rounded_up(hidden * 3 // 4, sizes.block)
         return cls(real, sizes, {real_hidden: hidden}, width / real_width)
 
     def shrink(self, tree: Tree, text: Tree) -> Tree:
@@ -202,7 +211,7 @@ class _Scope:
             case "mixer_head_width":
                 return self._mixer_head_width(value)
             case "rank":
-                return min(value, 24 if value >= 1024 else 16)
+                return _rounded_up(min(value, 24 if value >= 1024 else 16), self.sizes.block)
             case "hidden" | "width":
                 if value in self.hidden:
                     return self.hidden[value]
@@ -211,7 +220,10 @@ class _Scope:
                     return heads * self._mixer_head_width(_first(self.real, "mixer_head_width"))
                 if value == 2 * real_hidden:
                     return 2 * hidden
-                return min(hidden + 32 if value > real_hidden else 40, -(-value // 8) * 8)
+                width = min(hidden + 32 if value > real_hidden else 40, _rounded_up(value, 8))
+                return _rounded_up(
+                    width, self.sizes.block * self.sizes.tp_size if self.sizes.block > 1 else 1
+                )
         return None
 
     def _mixer_head_width(self, value: int) -> int:
