@@ -115,7 +115,6 @@ def test_modules_to_save_and_dropout_reach_the_graph(tmp_path):
         graph(modules_to_save=["lm_haed"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [
@@ -142,7 +141,6 @@ def test_narrow_formats_resume_exactly_and_under_another_plan(tmp_path, values):
     assert other == pytest.approx(same, rel=2e-3)
 
 
-@pytest.mark.slow
 def test_a_finished_run_is_merged_later_but_never_goes_on_over_another_base(tmp_path):
     job = run_job(tmp_path / "out", save_base(tmp_path / "base"), lora={"r": 4}, steps=2)
     train(job)
