@@ -39,7 +39,7 @@ def peak_bytes(job: Job, blueprint: Blueprint, rank: int) -> int:
         ):
             tensors.count(tensor.untyped_storage())
         with (
-            patch.object(internals_of(model), "split_batch", lambda batch: prepared),
+            patch.object(model, "_prepare", lambda batch: prepared),
             fake,
             tensors.counting(),
         ):
