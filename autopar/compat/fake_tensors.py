@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from autopar.compat.targets import require
 
-__all__ = ["FakeTensor", "FakeTensorMode", "fake_group"]
+__all__ = ["FakeTensor", "FakeTensorMode", "fake_group", "without_modes"]
+without_modes = _disable_current_modes
 
 
 @contextmanager

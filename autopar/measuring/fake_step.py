@@ -1,7 +1,7 @@
 """One rank's training step on tensors that have shapes but no values, and the peak of their bytes."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autopar.compat.fake_tensors import FakeTensor, FakeTensorMode, fake_group
+from autopar.compat.fake_tensors import FakeTensor, FakeTensorMode, fake_group, without_modes
 from autopar.compat.pytorch import GROUPED_MATMUL, READ_VALUE
 from autopar.config.job import Job
 from autopar.measuring.routing import routed_experts, runner_of
 from autopar.models import experts
+from autopar.modules.head import ChunkedLoss, PendingLogits
 from autopar.parallel import apply, selective_checkpoint
 from autopar.parallel.blueprint import Blueprint
 from autopar.parallel.model import ParallelModel, internals_of
@@ -26,7 +27,7 @@ def peak_bytes(job: Job, blueprint: Blueprint, rank: int) -> int:
     """Returns a rank's peak for a CPU `job`. One step is enough, as the optimizer's states precede it."""
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     tensors = _FakeTensors(fake)
-    with fake_group(rank, blueprint.plan.devices), _fakes_kept_selectively():
+    with fake_group(rank, blueprint.plan.devices), _fakes_kept_selectively(), _real_placeholders():
         model = _built(job, blueprint, fake)
         _balance_routing(model)
         rows = job.training.global_batch_size // model.dp_size
@@ -67,6 +68,25 @@ def _fakes_kept_selectively() -> AbstractContextManager[Any]:
         return chooses(mode, op, [each for each in types if each is not FakeTensor], *rest)
 
     return patch.object(selective_checkpoint.SelectingMode, "chooses", as_if_plain)
+
+
+@contextmanager
+def _real_placeholders() -> Iterator[None]:
+    """Keeps a chunked loss's placeholder for the logits a meta tensor, as a fake one takes no subclass."""
+
+    def unfaked(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with without_modes():
+                return function(*args, **kwargs)
+
+        return run
+
+    recording = staticmethod(unfaked(PendingLogits.__torch_function__))
+    with (
+        patch.object(ChunkedLoss, "forward", unfaked(ChunkedLoss.forward)),
+        patch.object(PendingLogits, "__torch_function__", recording),
+    ):
+        yield
 
 
 class _FakeTensors(LiveTensors):

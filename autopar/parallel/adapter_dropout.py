@@ -37,7 +37,8 @@ def _drop(
 ) -> Tensor:
     if not (module.training and module.p):
         return rows
-    return rows.masked_fill(mask(rows, module.p), 0) * (1 / (1 - module.p))
+    is_dropped = mask(rows, module.p)
+    return rows.masked_fill(is_dropped, 0) * (1 / (1 - module.p))
 
 
 @torch.compiler.disable  # Compiled code would keep one step's seed as a constant.
