@@ -48,7 +48,7 @@ class LengthGrid:
             [*spaced, *longest, min(2 * max(longest), workload.seq_len), workload.seq_len]
         )
         self.longest = int(self.lengths.searchsorted(finest.length(lengths.longest)))
-        self._known: dict[tuple[int, Padding], np.ndarray] = {}
+        self._known: dict[tuple[int | None, Padding], np.ndarray] = {}
 
     @cached_property
     def workloads(self) -> list[Workload]:
@@ -78,7 +78,7 @@ class LengthGrid:
         rows, dp, shard, zero_stage, ep, tp, cp = (plan[name] for name in _OPTIONS)
         batch, is_piped = self._workload.global_batch_size, plan["pp_size"] > 1
         padding = self._padding(tp, cp, bool(is_piped or plan["compile"]))
-        memory = self._interpolating(np.array([padding.length(self._rows.longest)]), np.ones(1))
+        memory = self._longest_of(None, padding)
         if is_piped:  # A dp rank pads its whole step alike, and the step ends with the slowest rank.
             return self._longest_of(batch, padding), memory
         # Ranks that exchange weights, gradients or experts' tokens in each micro-batch wait for its longest
@@ -91,11 +91,15 @@ class LengthGrid:
         job, seq_len = self._workload.job, self._workload.seq_len
         return Padding.of(job, tp, cp, is_coarse) if self._pads_to_longest else Padding(seq_len, seq_len)
 
-    def _longest_of(self, rows: int, padding: Padding) -> np.ndarray:
-        """Returns the weights for the longest of this many rows, each drawn from the data by itself."""
+    def _longest_of(self, rows: int | None, padding: Padding) -> np.ndarray:
+        """Returns the weights for the longest of this many random rows, or with None, of all the rows."""
         if (rows, padding) not in self._known:
-            chances = np.diff(np.minimum(self._rows.shares.cumsum(), 1) ** rows, prepend=0)
-            self._known[rows, padding] = self._interpolating(_padded(self._rows, padding), chances)
+            if rows is None:
+                lengths, chances = np.array([padding.length(self._rows.longest)]), np.ones(1)
+            else:
+                lengths = _padded(self._rows, padding)
+                chances = np.diff(np.minimum(self._rows.shares.cumsum(), 1) ** rows, prepend=0)
+            self._known[rows, padding] = self._interpolating(lengths, chances)
         return self._known[rows, padding]
 
     def _interpolating(self, lengths: np.ndarray, chances: np.ndarray) -> np.ndarray:
@@ -130,9 +134,9 @@ def _within_documents(graph: ModelGraph, tokens: int) -> ModelGraph:
             return op
         return replace(op, core=replace(core, window=None, chunk=tokens))
 
+    stack = {layer.kind for layer in graph.layers}
     layer_types = (
         replace(each, ops=tuple(map(limited, each.ops))) if each.name in stack else each
-        for stack in [{layer.kind for layer in graph.layers}]
         for each in graph.layer_types
     )
     return replace(graph, layer_types=tuple(layer_types))

@@ -22,7 +22,8 @@ def test_feedback_and_a_validation_that_changes_nothing(tmp_path, capfd):
     out, held_out, plan = tmp_path / "out", write_rows(tmp_path / "held-out.jsonl", 7), {"dp_size": 2}
     plain = run(tmp_path / "plain", plan=plan)
     rows = run(out, plan=plan, data__validation_path=str(held_out), validate_every=3, tensorboard=True)
-    assert column(rows) == column(plain) and column(rows, "slowed") == [True, True, False, False]
+    assert column(rows) == column(plain)
+    assert column(rows, "slowed") == [True, True, True, False]  # The third step has a longer row.
     assert [row["step"] for row in rows if "validation_loss" in row] == [3, 4]
 
     model = AutoModelForCausalLM.from_pretrained(out / "final")
