@@ -113,7 +113,7 @@ class LengthGrid:
 def length_grid(workload: Workload) -> LengthGrid | None:
     """Returns None where the data's lengths are unknown, so that every row is taken to be full."""
     lengths = workload.lengths
-    return lengths and LengthGrid(workload, lengths)
+    return LengthGrid(workload, lengths) if lengths else None
 
 
 @lru_cache(maxsize=64)
