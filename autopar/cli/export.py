@@ -11,7 +11,12 @@ from autopar.errors import InputError
 def export(
     path: JobPath,
     target: Annotated[
-        str, typer.Option("--to", metavar="TRAINER", help="torchtitan, megatron or hyper-parallel.")
+        str,
+        typer.Option(
+            "--to",
+            metavar="TRAINER",
+            help="torchtitan, megatron, hyper-parallel, accelerate, deepspeed, trl or axolotl.",
+        ),
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default, stdout.")

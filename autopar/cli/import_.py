@@ -20,7 +20,7 @@ def import_(
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a job of a HyperParallel, MindFormers, Megatron or torchtitan config, without running it.
+    """Make a job of an axolotl, HyperParallel, MindFormers, Megatron or torchtitan config, which is not run.
 
     Where the file states no cluster, give it with --set cluster.device=NAME --set cluster.nodes=N.
     """

@@ -1,5 +1,7 @@
 """`optimizer.no_decay` in the terms of each trainer: shapes, patterns of names, or keywords."""
 
+import re
+
 from autopar.graph.no_decay import ROLES, matching_names, named_parameters
 from autopar.graph.records import ModelGraph
 
@@ -12,6 +14,7 @@ TORCHTITAN_PATTERNS = {
 }
 # HyperParallel spares a parameter whose name holds a keyword, in any letter case. These are its default.
 HYPER_PARALLEL_KEYWORDS = ["bias", "norm", "ln_"]
+_TRAINER_PATTERN = re.compile(r"bias|layernorm|rmsnorm|(?:^|[._])norm(?:$|\.)", re.IGNORECASE)
 
 
 def spared_by_megatron(graph: ModelGraph) -> set[str]:
@@ -20,6 +23,17 @@ def spared_by_megatron(graph: ModelGraph) -> set[str]:
         name
         for name, parameter in named_parameters(graph).items()
         if len(parameter.shape) == 1 or name.endswith(".bias")
+    }
+
+
+def spared_by_trainer(graph: ModelGraph) -> set[str]:
+    """Transformers' Trainer spares parameters by name, and those of `nn.LayerNorm`, the norm with a bias."""
+    parameters = named_parameters(graph)
+    return {
+        name
+        for name, parameter in parameters.items()
+        if _TRAINER_PATTERN.search(name)
+        or (parameter.role == "norm" and f"{name.removesuffix('.weight')}.bias" in parameters)
     }
 
 

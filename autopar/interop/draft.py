@@ -21,6 +21,7 @@ class Draft:
     # A preset, path or hub id; then what may name the architecture, the most binding first.
     source: str = ""
     names: list[str] = field(default_factory=list)
+    loads_source: bool = False  # The trainer starts from the weights of `source`, which a preset lacks.
     shape: dict[str, Any] = field(default_factory=dict)  # under the names that shapes.py lists
     unknown_model: str = ""  # Why the file's model cannot be rebuilt, so that the user must name it.
     # Where the shape has no vocabulary: the tokenizer's name or path, or the usual size for its kind.
@@ -37,6 +38,7 @@ class Draft:
     run_length: int | None = None  # micro-batches in one run of the pipeline
     training: dict[str, Any] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
     round_warmup: Callable[[float], int] = math.ceil  # How the trainer makes steps of `warmup_ratio`.
     # Values may be functions of the number of layers.
     plan: dict[str, Any] = field(default_factory=dict)

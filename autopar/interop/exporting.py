@@ -7,8 +7,9 @@ from autopar.config.choices import stated_choices
 from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.estimate import price
+from autopar.data.epochs import with_steps
 from autopar.errors import InputError, suggest
-from autopar.interop import to_hyper_parallel, to_megatron, to_torchtitan
+from autopar.interop import to_axolotl, to_hyper_parallel, to_megatron, to_torchtitan, to_trainer
 from autopar.interop.target import Export, Exporter
 from autopar.options import option_named, registered_options
 from autopar.plan.plan import Plan
@@ -20,7 +21,12 @@ EXPORTERS: dict[str, Exporter] = {
     "torchtitan": to_torchtitan,
     "megatron": to_megatron,
     "hyper-parallel": to_hyper_parallel,
+    "accelerate": to_trainer.ACCELERATE,
+    "deepspeed": to_trainer.DEEPSPEED,
+    "trl": to_trainer.TRL,
+    "axolotl": to_axolotl,
 }
+_SYNONYMS = {"transformers": "accelerate"}  # Each engine's name is a target too.
 # The options that every exporter writes, or refuses in its own `check`. They are listed, and not taken from
 # the registry, so that a new option is refused until an exporter declares it.
 _KNOWN_TO_ALL = (
@@ -39,6 +45,7 @@ class Exported:
 
 def export_job(job: Job, target: str) -> Exported:
     name = target.strip().lower().replace("_", "-")
+    name = _SYNONYMS.get(name, name)
     if name not in EXPORTERS:
         raise InputError(f"--to {target!r} is no target; {suggest(name, EXPORTERS)}")
     exporter = EXPORTERS[name]
@@ -50,17 +57,23 @@ def export_job(job: Job, target: str) -> Exported:
         "To search within its abilities, leave those keys out of the job and run `autopar search JOB` and "
         f"`autopar apply JOB -o PLAN.yaml` with --set {exporter.SEARCH_SETTING}"
     )
+    has_epochs, job = bool(job.training.epochs), with_steps(job)
+    engine = job.engine if job.engine in exporter.OTHER_ENGINES else exporter.ENGINE
+    chosen = {option_named(name).key for name in stated_choices(job)}
+    implied = {key: value for key, value in exporter.IMPLIED.items() if key not in chosen}
     try:
-        workload = workload_of(with_values(job, {"engine": exporter.ENGINE}))
+        workload = workload_of(with_values(job, {"engine": engine} | implied))
         export = Export(workload, plan_of(workload))
     except InputError as error:
         plan_of(workload_of(job))  # a fault of the job's own needs no word about the target
         raise InputError(f"{exporter.VERSION} cannot run this plan: {error}\n{way_out}") from None
-    if job.engine != exporter.ENGINE:
-        export.notes.append(_engine_note(job, exporter.ENGINE, export.plan))
-    export.notes += _unplanned_notes(export) + _unwritten_notes(job, exporter)
-    export.refuse_if(job.training.lora, "training.lora", "training.lora=null")
-    export.refuse_if(job.training.freeze, "training.freeze", "training.freeze=[]")
+    if job.engine != engine:
+        export.notes.append(_engine_note(job, engine, export.plan))
+    export.notes += [f"{exporter.VERSION} always runs with {key} {value}" for key, value in implied.items()]
+    export.notes += _unplanned_notes(export, is_planned=bool(chosen))
+    if not exporter.TAKES_ROWS:
+        export.notes += _unwritten_notes(job, exporter)
+        _check_fine_tuning(export, exporter, has_epochs)
     export.refusals += broken_engine_rules(workload, export.plan)
     _check_options(export, exporter)
     _check_optimizer(export)
@@ -69,6 +82,24 @@ def export_job(job: Job, target: str) -> Exported:
         listed = "".join(f"  - {refusal}\n" for refusal in export.refusals)
         raise InputError(f"the export for {exporter.VERSION} cannot express:\n{listed}{way_out}.")
     return Exported(exporter.VERSION, exporter.write(export), export.notes)
+
+
+def _check_fine_tuning(export: Export, exporter: Exporter, has_epochs: bool) -> None:
+    """For the trainers that train every weight, on data that they read themselves."""
+    job, refuse_if = export.job, export.refuse_if
+    refuse_if(job.training.lora, "training.lora", "training.lora=null")
+    refuse_if(job.training.freeze, "training.freeze", "training.freeze=[]")
+    if exporter.WRITES_LAUNCH:
+        refuse_if(
+            job.data.validation_fraction,
+            "data.validation_fraction: put those rows in data.validation_path",
+            "data.validation_fraction=null",
+        )
+        refuse_if(
+            has_epochs and not job.data.packing,
+            "training.epochs of unpacked rows: it fills each sequence, and so would make more passes",
+            "data.packing=true",
+        )
 
 
 def _check_options(export: Export, exporter: Exporter) -> None:
@@ -110,9 +141,9 @@ def _unwritten_notes(job: Job, exporter: Exporter) -> list[str]:
     return [f"the export does not hold {', '.join(keys)}; state the same in the trainer's own settings"]
 
 
-def _unplanned_notes(export: Export) -> list[str]:
+def _unplanned_notes(export: Export, is_planned: bool) -> list[str]:
     notes, found = [], price(export.workload, export.plan)
-    if not stated_choices(export.job):
+    if not is_planned:
         notes.append(
             f"the job states no plan, so this is the plain one ({export.plan.describe()}); for a search's "
             "winner, run `autopar apply JOB -o PLAN.yaml` and export PLAN.yaml"

@@ -18,7 +18,13 @@ from autopar.config.validation import validate
 from autopar.errors import InputError
 from autopar.graph.no_decay import ROLES, matching_names
 from autopar.hardware.catalog import hardware_of
-from autopar.interop import from_hyper_parallel, from_megatron, from_mindformers, from_torchtitan
+from autopar.interop import (
+    from_axolotl,
+    from_hyper_parallel,
+    from_megatron,
+    from_mindformers,
+    from_torchtitan,
+)
 from autopar.interop.draft import Draft, Parser
 from autopar.interop.fields import count_of, layer_count, stated
 from autopar.interop.leftovers import sort_unread
@@ -27,7 +33,13 @@ from autopar.interop.target import CLUSTER_COMMENT
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import workload_of
 
-PARSERS: tuple[Parser, ...] = (from_mindformers, from_hyper_parallel, from_torchtitan, from_megatron)
+PARSERS: tuple[Parser, ...] = (
+    from_axolotl,
+    from_mindformers,
+    from_hyper_parallel,
+    from_torchtitan,
+    from_megatron,
+)
 _ASSUMED_DEVICE, _ASSUMED_NODE = "h100-sxm-80gb", 8
 _BATCH = "training.global_batch_size"
 _SECTIONS = (
@@ -36,6 +48,8 @@ _SECTIONS = (
     "cluster",
     "training",
     "training.dtypes",
+    "training.lora",
+    "data",
     "optimizer",
     "accelerator",
 )
@@ -159,10 +173,13 @@ def _job(draft: Draft, exported: dict[str, Any], folder: Path, sets: list[str]) 
         "engine": draft.engine,
         "training": training,
         "optimizer": draft.optimizer,
+        **({"data": draft.data} if draft.data else {}),
         "accelerator": plan,
         "plan_overrides": draft.plan_overrides or None,
     }
     job = load_job(tree, sets)
+    if job.training.epochs:
+        return _with_memory_cap(job, draft)
     if "steps" not in training | _section(given, "training"):
         draft.notes.append(
             f"the file states no number of steps; {job.training.steps:,} are assumed (--set training.steps=N)"

@@ -109,3 +109,23 @@ MindFormers:
     "*.position_embedding_type": rope
     "*.initializer_range": 0.02
     lr_schedule.num_cycles: 0.5
+axolotl:
+  even_when_off: fsdp_config.*auto_wrap_policy
+  harmless: >-
+    output_dir dataset_prepared_path dataset_num_proc dataset_processes dataloader_* hub_* hf_use_auth_token
+    push_dataset_to_hub wandb_* use_wandb mlflow_* use_mlflow comet_* use_comet swanlab_* use_swanlab trackio_*
+    otel_* use_otel_metrics logging_steps debug strict local_rank ddp ddp_* save_* saves_per_epoch eval_*
+    evals_per_epoch evaluation_strategy do_causal_lm_eval loss_watchdog_* auto_resume_from_checkpoints
+    model_type type_of_model tokenizer_type tokenizer_use_fast tokenizer_legacy special_tokens.pad_token
+    remove_unused_columns shuffle_merged_datasets gradient_checkpointing_kwargs low_cpu_mem_usage
+    experimental_skip_move_to_device embeddings_skip_upcast flash_attention sdp_attention flex_attention
+    xformers_attention flex_attn_compile_kwargs use_ray ray_* fsdp_version fsdp_config.*version
+    fsdp_config.*state_dict_type fsdp_config.*cpu_ram_efficient_loading fsdp_config.*sync_module_states
+    fsdp_config.*use_orig_params fsdp_config.*limit_all_gathers fsdp_config.*transformer_layer_cls_to_wrap
+  speed: >-
+    tf32 pad_to_sequence_len group_by_length lora_*_kernel liger_* tiled_mlp* chunked_cross_entropy* use_kernels
+    use_scattermoe use_sonicmoe experts_implementation fused_attn_kernel flash_attn_* torch_compile_* fp8_*
+    layer_offloading selective_checkpointing sample_packing_* fsdp_config.*prefetch fsdp_config.*pin_memory
+  usual:
+    fsdp_config.*auto_wrap_policy: TRANSFORMER_BASED_WRAP
+    lr_scheduler_kwargs.power: 1

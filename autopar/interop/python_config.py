@@ -142,3 +142,9 @@ class _Reader:
         if isinstance(node, ast.Attribute):
             return f"{self._dotted(node.value)}.{node.attr}"
         return node.id if isinstance(node, ast.Name) else "..."
+
+
+def without_calls(tree: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a config, without the names and positional arguments of its calls."""
+    own = {key: value for key, value in tree.items() if key not in (CALLED, POSITIONAL)}
+    return {key: without_calls(value) if isinstance(value, dict) else value for key, value in own.items()}

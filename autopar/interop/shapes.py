@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from autopar.config.validation import validate
 from autopar.errors import InputError
 from autopar.interop.draft import Draft
 from autopar.interop.fields import Fields, count_of, layer_count, refusal, stated
-from autopar.models.source import TYPE_PREFIX, presets
+from autopar.models.source import TYPE_PREFIX, is_hub_id, presets, source_of
 
 # Each shape, with the other names that Transformers' families and other trainers give it.
 COUNTS = {
@@ -230,6 +231,12 @@ def _published(draft: Draft, folder: Path) -> str | None:
         return source
     if all(name in draft.shape for name in _NEEDED):
         return None
+    if draft.loads_source and is_hub_id(source):
+        with suppress(InputError):  # A gated model, or no network: a preset of its name can still be priced.
+            source_of(
+                ModelSection(pretrained_model_name_or_path=source, revision=draft.model.get("revision"))
+            )
+            return source
     for name in (source, *draft.names):
         if preset := _preset_in(name):
             draft.notes.append(f"{name!r} is taken for the preset {preset}, which has no weights")

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from autopar.config.job import Job
 from autopar.graph.no_decay import undecayed_names
-from autopar.interop.run_settings import weights_of
+from autopar.interop.run_settings import start_timeout_s, weights_of
 from autopar.interop.shapes import ROPE_KEY, config_of, rope_in, shape_in
 from autopar.plan.plan import Plan
 from autopar.plan.workload import Workload
@@ -33,6 +33,13 @@ class Export:
         return config_of(self.job.model)
 
     @cached_property
+    def whole_config(self) -> Any:
+        """With the configs of any towers, where `config` is only the text model's."""
+        from autopar.models.configs import load_config
+
+        return load_config(self.job.model)
+
+    @cached_property
     def shape(self) -> dict[str, Any]:
         return shape_in(self.config)
 
@@ -44,6 +51,10 @@ class Export:
     def warmup_steps(self) -> int:
         """Exports state steps, since trainers round a ratio in different ways."""
         return self.job.optimizer.warmup_of(self.job.training.steps)
+
+    @property
+    def start_timeout_s(self) -> int:
+        return start_timeout_s(self.job)
 
     @cached_property
     def undecayed(self) -> set[str]:
@@ -121,10 +132,13 @@ class Export:
 
 
 class Exporter(Protocol):
-    """A module that writes one format."""
+    """A module or object that writes one format."""
 
     VERSION: str
     ENGINE: str  # The engine that prices it, and whose rules it must keep.
+    OTHER_ENGINES: tuple[str, ...]  # It keeps a job's engine that is one of these.
+    IMPLIED: dict[str, Any]  # Options that it always runs with, by key. A job may leave them unstated.
+    TAKES_ROWS: bool  # It trains Transformers' own model, also with LoRA, on rows that autopar tokenizes.
     OPTIONS: tuple[str, ...]  # Those that it writes besides the usual ones. Any other is refused.
     WRITES_LAUNCH: bool  # It also writes the job's data, tokenizer and checkpoint settings.
     SEARCH_SETTING: str  # The --set under which a search offers only plans that it can write.

@@ -12,6 +12,9 @@ from autopar.models.source import TYPE_PREFIX, presets
 VERSION = "HyperParallel at commit 1df8e00"
 ENGINE = "torch"
 OPTIONS: tuple[str, ...] = ()
+OTHER_ENGINES: tuple[str, ...] = ()
+IMPLIED: dict[str, Any] = {}
+TAKES_ROWS = False
 WRITES_LAUNCH = False
 SEARCH_SETTING = "engine=torch --set search.space=hyper-parallel"
 _DTYPES = {"bf16": "bfloat16", "fp32": "float32"}

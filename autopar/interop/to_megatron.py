@@ -1,6 +1,7 @@
 """A launch script for Megatron-LM's pretrain_gpt.py."""
 
 import math
+from typing import Any
 
 from autopar.interop.decay import spared_by_megatron
 from autopar.interop.megatron_launch import Arguments, script
@@ -17,6 +18,9 @@ OPTIONS: tuple[str, ...] = (
     *("ep_dispatcher", "ep_overlap", "permute_fusion", "etp_size", "cuda_graphs"),
     *("activation_offload", "offload"),
 )
+OTHER_ENGINES: tuple[str, ...] = ()
+IMPLIED: dict[str, Any] = {}
+TAKES_ROWS = False
 WRITES_LAUNCH = True
 SEARCH_SETTING = "engine=megatron"
 _CP_COMM_TYPES = {"ring": "p2p", "gather_kv": "all_gather", "ulysses": "a2a", "hierarchical": "a2a+p2p"}

@@ -27,6 +27,9 @@ OPTIONS: tuple[str, ...] = (
     ),
     *("ep_dispatcher", "pp_micro_batches"),
 )
+OTHER_ENGINES: tuple[str, ...] = ()
+IMPLIED: dict[str, Any] = {}
+TAKES_ROWS = False
 WRITES_LAUNCH = True
 SEARCH_SETTING = "engine=torchtitan"
 _DTYPES = {"bf16": "bfloat16", "fp8": "bfloat16", "fp32": "float32"}

@@ -21,6 +21,8 @@ from autopar.plan.resolving import plan_of
 from autopar.plan.workload import workload_of
 from tests.helpers import job, tiny
 
+# The others are in test_fine_tuning.py.
+PRETRAINERS = ("torchtitan", "megatron", "hyper-parallel")
 CHUNKED = [{"match": "*", "replace_module": {"_target_": "autopar.modules.ChunkedLoss", "chunks": 4}}]
 
 
@@ -64,7 +66,7 @@ def random_job(chance, source, engine):
 
 
 @pytest.mark.parametrize("source", ["tiny-llama", "qwen3-30b-a3b"])
-@pytest.mark.parametrize("target", EXPORTERS)
+@pytest.mark.parametrize("target", PRETRAINERS)
 def test_export_then_import_gives_the_same_plan_and_price(target, source, tmp_path):
     chance, plans = random.Random(0), []
     while len(plans) < 10:
@@ -183,7 +185,7 @@ def test_what_a_target_cannot_express_is_refused(target, sections, message):
         export_job(job(**sections), target)
 
 
-@pytest.mark.parametrize("target", EXPORTERS)
+@pytest.mark.parametrize("target", PRETRAINERS)
 def test_a_targets_space_holds_plans_that_it_takes(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = autopar.search(

@@ -7,7 +7,7 @@ from autopar.modules.families import CHUNKED_LOSS
 from autopar.options import Rule
 from autopar.options.execution import offloads_only_optimizer, offloads_parameters
 from autopar.options.recompute import FULL, NONE
-from autopar.plan.engines.base import Engine
+from autopar.plan.engines.base import Engine, kv_heads_of
 from autopar.plan.engines.shared_rules import frozen_formats
 from autopar.plan.engines.transformers import trainer_rules
 
@@ -49,3 +49,27 @@ class DeepSpeed(Engine):
         yield Rule(
             "Ulysses needs sharded states", lambda zero_stage, cp_size: (zero_stage > 0) | (cp_size == 1)
         )
+        job = workload.job
+        yield Rule(
+            "gradients in bf16 need a 16-bit training.precision",
+            lambda gradients: (gradients == "fp32") | (job.training.precision != "fp32"),
+        )
+        if job.training.precision != "fp32" and job.cluster.devices > 1:
+            yield Rule(
+                "without ZeRO, gradients are summed in 16 bits; set training.dtypes.gradients to bf16",
+                lambda gradients, zero_stage: (gradients == "bf16") | (zero_stage > 0),
+            )
+        if job.data.packing:
+            yield Rule("Ulysses would let packed documents see each other", lambda cp_size: cp_size == 1)
+        if job.model.attn_implementation == "eager":
+            yield Rule("Ulysses has no eager attention", lambda cp_size: cp_size == 1)
+        if kv_heads := kv_heads_of(workload):
+            yield Rule(
+                f"cp must divide the {kv_heads} KV heads, or be a multiple of them",
+                lambda cp_size: (kv_heads % cp_size == 0) | (cp_size % kv_heads == 0),
+            )
+        if job.optimizer.name != "adamw":
+            yield Rule(
+                "only AdamW can be offloaded",
+                lambda offload: ~(offloads_only_optimizer(offload) | offloads_parameters(offload)),
+            )

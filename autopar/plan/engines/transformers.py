@@ -13,6 +13,14 @@ from autopar.plan.engines.shared_rules import frozen_formats
 if TYPE_CHECKING:
     from autopar.plan.workload import Workload
 
+# The families that Liger Kernel 0.8 patches. Trainer would run any other without it, and say nothing.
+_LIGER_FAMILIES = """
+    deepseek_v2 deepseek_v3 deepseek_v4 exaone4 falcon_h1 gemma gemma2 gemma3 gemma4 glm4 glm4v glm4v_moe
+    gpt_oss granite hunyuan_v1_dense hunyuan_v1_moe internvl llama llama4 llava ministral mistral mixtral
+    mllama nemotron olmo2 olmo3 paligemma phi3 pixtral qwen2 qwen2_vl qwen2_5_vl qwen3 qwen3_moe qwen3_next
+    qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe smollm3 smolvlm
+"""
+
 
 class Transformers(Engine):
     """As of Transformers 5. The fused and the chunked loss are Liger's, and 8-bit states bitsandbytes'."""
@@ -52,10 +60,25 @@ class Transformers(Engine):
                 (optimizer_states == "int8") | ((optimizer_states == "bf16") == (master_weights == "none"))
             ),
         )
+        precision, optimizer = workload.job.training.precision, workload.job.optimizer.name
+        yield Rule(
+            "weights without an fp32 master need training.precision bf16",
+            lambda master_weights: (master_weights == "fp32") | (precision == "bf16"),
+        )
+        yield Rule(
+            "8-bit states need AdamW",
+            lambda optimizer_states: (optimizer_states != "int8") | (optimizer == "adamw"),
+        )
+        if workload.job.training.dtypes.frozen_weights == "int4":
+            yield Rule("FSDP cannot shard GPTQ's integer weights", lambda dp_shard_size: dp_shard_size == 1)
         yield Rule(
             "an 8-bit optimizer runs on the device, so its states cannot be offloaded",
             lambda optimizer_states, offload: (optimizer_states != "int8") | ~offloads_parameters(offload),
         )
+
+
+def has_liger(workload: "Workload") -> bool:
+    return workload.graph.model_type.removesuffix("_text") in _LIGER_FAMILIES.split()
 
 
 def trainer_rules(workload: "Workload") -> Iterator[Rule]:
@@ -66,3 +89,17 @@ def trainer_rules(workload: "Workload") -> Iterator[Rule]:
     yield Rule("there is no tensor parallelism", lambda tp_size: tp_size == 1)
     yield Rule("there is no pipeline", lambda pp_size: pp_size == 1)
     yield Rule("there is no expert parallelism", lambda ep_size: ep_size == 1)
+    has_stacked_experts = any(
+        parameter.role == "expert" and len(parameter.shape) == 3
+        for layer_type in workload.graph.layer_types
+        for parameter in layer_type.parameters
+    )
+    yield Rule(
+        "Transformers stacks this model's experts, and would leave them in 16 bits; "
+        "set training.dtypes.frozen_weights to auto",
+        lambda: not has_stacked_experts or job.training.dtypes.frozen_weights not in ("nf4", "int4"),
+    )
+    if not has_liger(workload):
+        lacked = f"Liger has no kernels for a {workload.graph.model_type} model"
+        yield Rule(lacked, lambda kernels: kernels == "none")
+        yield Rule(f"{lacked}, and so no fused loss", lambda loss_kernel: loss_kernel != "fused")
