@@ -95,19 +95,16 @@ def run(*command: str) -> None:
 
 
 def run_rank(script: str) -> None:
-    from accelerate import Accelerator, DistributedType, PartialState
+    from accelerate import DistributedType, PartialState
     from accelerate.state import AcceleratorState
 
-    usual_init, usual_state_dict = AcceleratorState.__init__, Accelerator.get_state_dict
+    usual_init = AcceleratorState.__init__
 
     def init(state: Any, *arguments: Any, fsdp_plugin: Any = None, **keywords: Any) -> None:
         usual_init(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
         if fsdp_plugin:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
-    def state_dict(*arguments: Any) -> dict[str, Any]:
-        """FSDP's gathers end when their results are moved to the CPU, where these already are."""
-        return {name: tensor + 0 for name, tensor in usual_state_dict(*arguments).items()}
+            PartialState().distributed_type = DistributedType.FSDP
 
     with ExitStack() as stack:
         if script.endswith("deepspeed.py"):
@@ -118,7 +115,6 @@ def run_rank(script: str) -> None:
             stack.enter_context(patch.object(PartialState, "_prepare_backend", return_value=backend))
         elif "fsdp" in Path(script).name:
             stack.enter_context(patch.object(AcceleratorState, "__init__", init))
-            stack.enter_context(patch.object(Accelerator, "get_state_dict", state_dict))
         runpy.run_path(script, run_name="__main__")
 
 
