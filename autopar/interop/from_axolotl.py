@@ -76,12 +76,12 @@ def _batch(fields: Fields, draft: Draft) -> None:
         passes = max(fields.count("batch_size", default=size) // size, 1)
     draft.replica_batch = size * passes
     is_auto = fields.word("bf16", default="auto") == "auto"
-    is_fp16 = fields.flag("fp16", "float16")
+    is_fp16 = fields.flag("fp16") | fields.flag("float16")
     is_bf16 = not is_fp16 if is_auto else fields.flag("bf16")
     draft.training = {
         "seq_len": draft.count("training.seq_len", "sequence_len", default=512),
         "micro_batch_size": size,
-        "precision": "bf16" if is_bf16 or fields.flag("bfloat16") else "fp16" if is_fp16 else "fp32",
+        "precision": "bf16" if is_bf16 | fields.flag("bfloat16") else "fp16" if is_fp16 else "fp32",
         "max_grad_norm": fields.number("max_grad_norm"),
         "seed": fields.count("seed", default=42, least=0),
         "checkpoints_kept": fields.count("save_total_limit"),
@@ -153,11 +153,15 @@ def _optimizer(fields: Fields, draft: Draft) -> None:
     if re.search(r"[48]bit", name):
         draft.training["dtypes"]["optimizer_states"] = "int8"
     if "adam" in name and not re.fullmatch(r"adamw(_torch|_bnb)?(_fused|_8bit)?", name):
-        bits = 8 if "optimizer_states" in draft.training["dtypes"] else "the usual"
-        draft.notes.append(f"the optimizer {name!r} is priced as AdamW with states of {bits} bits")
+        kind = "8-bit" if "optimizer_states" in draft.training["dtypes"] else "plain"
+        draft.notes.append(f"the optimizer {name!r} is priced as {kind} AdamW")
     schedule = fields.word("lr_scheduler") or "cosine"
     _schedule(fields, draft, schedule, lr or 0.0)
-    steps, ratio = fields.count("warmup_steps", least=0), fields.number("warmup_ratio")
+    ratio = fields.number("warmup_ratio")
+    if 0 < fields.number("warmup_steps", default=0) < 1:  # Trainer takes a fraction for a share of the run.
+        steps, ratio = None, fields.number("warmup_steps")
+    else:
+        steps = fields.count("warmup_steps", least=0)
     if schedule == "constant":  # Unlike constant_with_warmup, it ignores the warm-up.
         return
     if steps is not None:

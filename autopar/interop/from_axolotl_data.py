@@ -85,6 +85,14 @@ def _source(fields: Fields, draft: Draft, *keys: str) -> dict[str, Any]:
         name, subset, split = entry.text("path"), entry.text("name"), entry.text("split")
     except InputError as error:
         raise InputError(f"in {key}, {error}") from None
+    if files := entry.get("data_files"):
+        files = files if isinstance(files, list) else [files]
+        if len(files) > 1 or not os.path.isfile(str(files[0])):
+            draft.notes.append(
+                f"{key} is left out, since its data_files are not one local file (--set data.path=FILE)"
+            )
+            return {}
+        name = str(files[0])
     entry.ignore("type", "ds_type")
     draft.notes += [
         f"{key}.0.{setting} {reprlib.repr(value)} is not carried over, and may change what is learned"

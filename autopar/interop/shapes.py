@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -232,11 +231,14 @@ def _published(draft: Draft, folder: Path) -> str | None:
     if all(name in draft.shape for name in _NEEDED):
         return None
     if draft.loads_source and is_hub_id(source):
-        with suppress(InputError):  # A gated model, or no network: a preset of its name can still be priced.
+        try:
             source_of(
                 ModelSection(pretrained_model_name_or_path=source, revision=draft.model.get("revision"))
             )
             return source
+        except InputError as error:  # A gated model, or no network. A preset of its name can still be priced.
+            if not _preset_in(source):
+                raise InputError(f"{error} Name one with --set {_KEY}=NAME") from None
     for name in (source, *draft.names):
         if preset := _preset_in(name):
             draft.notes.append(f"{name!r} is taken for the preset {preset}, which has no weights")

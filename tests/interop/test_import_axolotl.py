@@ -64,6 +64,7 @@ def test_what_a_file_leaves_out_has_axolotls_default(saved):
     job = read_job(saved(PLAIN)).job
     assert (job.optimizer.warmup_steps, job.training.precision) == (6, "bf16")
     assert job.training.dtypes.master_weights == "none"
+    assert read_job(saved(PLAIN + "warmup_steps: 0.1")).job.optimizer.warmup_of(200) == 20
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,7 @@ def test_each_way_of_sharding_is_read(lines, engine, stage, offload, saved, tmp_
         ("adapter: lora\nlora_target_linear: true\nload_in_8bit: true", "load_in_8bit is priced as"),
         ("datasets: [{path: a/b}, {path: c/d}]", "mixes 2 sources"),
         ("datasets: [{path: rows.jsonl, roles_to_train: [user]}]", "datasets.0.roles_to_train"),
+        ("datasets: [{path: json, data_files: [a.json, b.json]}]", "not one local file"),
         ("plugins: [my.Plugin]", "'my.Plugin' is left out"),
         ("chat_template: chatml", "became the tokenizer's own"),
     ],
