@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import autopar
+from autopar.analysis.sizing import size
 from autopar.config.loading import with_values
 from autopar.data import census, sampling, sources
 from autopar.data.preview import preview_of
+from autopar.measuring.campaign import Budget, measure
 from autopar.plan.workload import workload_of
+from autopar.search.study.measurements import Measurement
 from tests.helpers import job, job_tree
 from tests.helpers.commands import run_command
 from tests.helpers.rows import saved_tokenizer, written
@@ -152,3 +155,28 @@ found = autopar.search(autopar.load_job({tree!r}), storage="memory").plans[0].es
 assert found.epoch_hours and not {{"torch", "transformers", "datasets"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_measured_runs_are_compared_with_the_rows_that_they_ran_on(tmp_path):
+    def campaign(made, runs):
+        def run(due):
+            return Measurement(status="ok", step_time_s=autopar.estimate(due).step_time_s, peak_memory_gib=9)
+
+        return measure(made, run, Budget(top=runs, runs=runs), tmp_path / "fit.json", storage=str(tmp_path))
+
+    full = with_values(planned(), {"training.micro_batch_size": None, "accelerator.recompute": "none"})
+    full = with_values(full, {"cluster.devices_per_node": 2})
+    short = with_values(full, {"data.path": rows_file(tmp_path, [50, 300])})
+    campaign(full, 1)
+    mixed = campaign(short, 2)
+    assert [bool(plan.measurement.lengths) for plan in mixed.plans] == [True, False]
+    assert mixed.calibration.time_error_before < 0.05
+    assert len(campaign(full, 1).plans) == 1
+
+
+def test_size_takes_the_tokens_of_the_epochs(tmp_path):
+    made = with_values(planned(rows_file(tmp_path, [80] * 64)), {"training.epochs": 3})
+    found = size(made, nodes=[1])
+    (row,) = found.sizes
+    assert found.tokens == 3 * 64 * 80
+    assert row.days == pytest.approx(3 * row.plan.estimate.epoch_hours / 24)
