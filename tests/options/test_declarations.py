@@ -118,7 +118,8 @@ def test_a_better_ranked_value_never_costs_time_or_memory(model, precision):
     for engine, seq_len in product(ENGINES.values(), (64, 8192)):
         training = {"seq_len": seq_len, "precision": precision}
         wide = model | {"num_attention_heads": 16, "num_key_value_heads": 8}
-        workload = workload_of(job(wide, engine=engine.name, cluster={"nodes": 4}, training=training))
+        cluster = {"nodes": 4 if "pp_schedule" in engine.supports else 2}
+        workload = workload_of(job(wide, engine=engine.name, cluster=cluster, training=training))
         own = others if "pp_schedule" in engine.supports else data_parallel_only
         every = list(product(*own.values()))
         bases = [resolve(workload, dict(zip(own, each, strict=True))) for each in every[::5]]
