@@ -29,6 +29,10 @@ def _everywhere(name: str) -> tuple[str, ...]:
     return tuple(f"{family}.{name}" for family in _FAMILIES)
 
 
+def _through_host(name: str) -> tuple[str, ...]:
+    return f"geforce.{name}", f"workstation.{name}"
+
+
 @dataclass(frozen=True)
 class Prior:
     """What a constant is expected to be before any run is seen."""
@@ -71,6 +75,12 @@ PRIORS: dict[tuple[str, ...], Prior] = {
     ("h100-96gb-500w.tflops",): Prior(830, 0.15, is_share=False),
     ("megatron.async_tp_overlap",): Prior(0.7, 0.7),
     ("torchtitan.async_tp_overlap",): Prior(0.6, 0.7),
+    ("deepspeed.dp_overlap",): Prior(0.6, 0.7),
+    ("geforce.matmul",): Prior(0.93, 0.4),
+    ("workstation.matmul",): Prior(0.68, 0.4),
+    _through_host("memory"): Prior(0.80, 0.4),
+    _through_host("intra_node"): Prior(0.30, 0.5),
+    _through_host("dp_exposure"): Prior(4, 0.7, is_share=False),
 }
 _PRIOR_OF = {name: prior for names, prior in PRIORS.items() for name in names}
 

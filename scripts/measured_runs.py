@@ -8,18 +8,15 @@ import autopar
 
 Cells = dict[str, str]
 
-# These tables are of fine-tuning trainers, which no engine prices.
-_OTHER_TRAINERS = ("fms_acceleration", "fsdp_qlora", "llama_factory", "torchtune", "xtuner_ulysses")
 # Its fabric ran at a few percent of its nominal speed, which says nothing of other clusters.
 UNTYPICAL = ("nanotron",)
 
 
 def tables(folder: Path) -> Iterator[tuple[str, list[Cells]]]:
-    """Yield each source's name, and its runs that did not run out of memory."""
+    """Yield each source's name, and its runs that have a step time."""
     for table in sorted(folder.glob("*.csv")):
-        if table.stem not in _OTHER_TRAINERS:
-            rows = csv.DictReader(table.read_text().splitlines())
-            yield table.stem, [cells for cells in rows if cells["status"] == "ok"]
+        rows = csv.DictReader(table.read_text().splitlines())
+        yield table.stem, [cells for cells in rows if cells["status"] == "ok" and cells["step_time_s"]]
 
 
 def job_of(cells: Cells, folder: Path) -> autopar.Job:

@@ -3,7 +3,7 @@
 ampere: &gpu
   matmul: 0.768
   fp8_matmul: 0.60
-  attention: 0.45
+  attention: 0.65  # FlashAttention-2, which is PyTorch's kernel too
   tuned_attention: 0.72
   memory: 0.70
   intra_node: 0.83
@@ -71,21 +71,21 @@ ascend:
 # that keep processors busy all the while, so it is slow and little of it hides behind work.
 workstation: &through_host
   <<: *gpu
-  matmul: 0.65
-  attention: 0.40
-  tuned_attention: 0.60
-  memory: 0.80
-  intra_node: 0.25
-  dp_exposure: 6.0
+  matmul: 0.69
+  attention: 0.58
+  tuned_attention: 0.58
+  memory: 0.87
+  intra_node: 0.20
+  dp_exposure: 7.3
   matmul_ramp: 96
   softmax_width: 32
   intra_node_latency_s: 10.0e-6
 # A GeForce card accumulates in fp32 at half of its tensor cores' rate, so neither power nor operands limit it.
 geforce:
   <<: *through_host
-  matmul: 0.95
+  matmul: 0.96
   fp8_matmul: 0.85
-  attention: 0.60
+  attention: 0.87
   tuned_attention: 0.87
   matmul_ramp: 48
   softmax_width: 16
@@ -94,8 +94,8 @@ low_power: &low_power
   <<: *through_host
   matmul: 0.52
   fp8_matmul: 0.50
-  attention: 0.32
-  tuned_attention: 0.48
+  attention: 0.45
+  tuned_attention: 0.45
 # FlashAttention needs Ampere. PyTorch falls back to its slower memory-efficient kernel.
 turing:
   <<: *low_power

@@ -59,9 +59,7 @@ class MixerTable(Table):
 
     def efficiency(self, hardware: Hardware) -> Array:
         is_tuned = self.profile.has_tuned_attention | (self.is_latent & self.profile.tunes_latent_attention)
-        plain, tuned = hardware.efficiency.attention, hardware.efficiency.tuned_attention
-        faster = np.minimum(plain * self.profile.attention_speedup, np.maximum(plain, tuned))
-        return np.where(is_tuned, tuned, faster)
+        return np.where(is_tuned, hardware.efficiency.tuned_attention, hardware.efficiency.attention)
 
 
 class Attentions(MixerTable):

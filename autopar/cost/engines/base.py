@@ -26,7 +26,6 @@ class CostProfile:
     fused: tuple[str, ...] = ()  # The kinds of elementwise op that are one kernel even without compilation.
     compiles_moe: bool = True
     has_tuned_attention: bool = False  # Transformer Engine's, not PyTorch's.
-    attention_speedup: float = 1.0  # Of its FlashAttention, over the kernels that `attention` is fitted to.
     tunes_latent_attention: bool = False  # It gives cuDNN the heads whose keys and values differ in width.
     has_kernel_for_every_mixer: bool = True  # For windows, soft-capping, sinks and scans.
     eager_bytes_per_score: float = 6  # Kept by unfused attention, without dropout.

@@ -24,7 +24,7 @@ SUB_GROUP_SIZE = 1e9
 class DeepSpeedProfile(TrainerProfile):
     shards_weights_below_stage_3: bool = False
     offloads_sharded_gradients: bool = True
-    dp_overlap: float = 0.5
+    dp_overlap: float = 0.68
 
     def computes_with_copies(self, workload: Workload, plans: Any) -> Array:
         return plans.zero_stage == 3

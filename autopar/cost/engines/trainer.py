@@ -31,7 +31,6 @@ _CAST_INPUTS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerProfile(CostProfile):
-    attention_speedup: float = 1.45
     # The loss upcasts the logits, and holds their log-softmax and two gradients in fp32.
     loss_kept_bytes: float = 4
     loss_scratch_bytes: float = 6
