@@ -7,6 +7,7 @@ from typing import Any
 
 from autopar.errors import InputError
 from autopar.graph.cache import digest, fingerprint, source_digest
+from autopar.plan.padding import pads_to_longest_row
 from autopar.plan.plan import PLAN_KEYS
 from autopar.plan.workload import Workload
 from autopar.search.frontier import Frontier
@@ -15,7 +16,8 @@ from autopar.search.grid import LAYOUT_KEYS
 STUDY_FORMAT_VERSION = 2
 # No price depends on these keys of `training`. Every other one counts, so a new key cannot be forgotten.
 _UNPRICED = {
-    *("steps", "seed", "max_grad_norm", "router_bias_rate", "timeout_s", "output_dir", "tensorboard"),
+    *("steps", "epochs"),
+    *("seed", "max_grad_norm", "router_bias_rate", "timeout_s", "output_dir", "tensorboard"),
     *("checkpoint_every", "checkpoints_kept", "validate_every", "validation_steps"),
     *("save_dtype", "save_without_overrides"),
     "dtypes",  # Its keys are options of the plan, except `frozen_weights`, which is added by name.
@@ -95,6 +97,7 @@ def pricing_key(frontier: Frontier) -> str:
             "hardware": asdict(workload.hardware),
             "training": job.training.model_dump(mode="json", exclude={*_UNPRICED, *PLAN_KEYS}),
             "others": [job.training.dtypes.frozen_weights, job.data.packing, bool(job.optimizer.momentum)],
+            "lengths": workload.lengths and [workload.lengths.fingerprint, pads_to_longest_row(job)],
             "inner": {
                 key: repr(values) for key, values in frontier.space.choices.items() if key not in LAYOUT_KEYS
             },
