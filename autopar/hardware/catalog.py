@@ -38,6 +38,11 @@ def kernels_of(device: str) -> str:
     return str(entry.get("kernels", entry["architecture"]))
 
 
+def is_lone_card(device: str) -> bool:
+    """Whether it is a PCIe card that has no usual machine, so that no default says much of its host."""
+    return kernels_of(device) in ("geforce", "workstation", "low_power", "turing")
+
+
 def hardware_of(cluster: ClusterSection, calibration: Calibration | None = None) -> Hardware:
     """Return the cluster's figures. `calibration`, if given, replaces the one that the cluster names."""
     hardware = _uncalibrated(cluster)

@@ -86,6 +86,10 @@ def workload_of(job: Job, conditions: dict[str, bool] | None = None) -> Workload
             f"training.precision is fp8, but {hardware.device} has no float8 units; "
             "use bf16, or state cluster.fp8_tflops"
         )
+    if job.training.precision == "bf16" and not hardware.has_bf16:
+        raise InputError(
+            f"training.precision is bf16, but {hardware.device} has no bf16 units; use fp16 or fp32"
+        )
     holding = stated_conditions(job) if conditions is None else conditions
     graph = graph_of(job, holding)
     graph = with_routed_experts(graph) if engine.has_own_models else graph

@@ -30,7 +30,8 @@ class Elementwise(Table):
             workload, profile, lambda group: [op for op in group.layer_type.ops if not (op.matmul or op.core)]
         )
         self.has_own_scratch = self.row(lambda _, op: op.sharding != LOGITS)  # the loss's is larger
-        self.has_no_kernel = self.row(_activates_biased_experts, bool)
+        is_apart = self.row(_is_gate, bool) & (not profile.fuses_gate)
+        self.has_no_kernel = self.row(_activates_biased_experts, bool) | is_apart
 
     def price(self, plans: Candidates, hardware: Hardware) -> Work:
         efficiency = hardware.efficiency
@@ -82,20 +83,13 @@ class SavedTensors(Table):
             return 1.0
         if saved.routed and saved.fusion == "routing":  # It weights each expert's input, not its output.
             return 0.0
-        matmuls = [
-            op
-            for op in group.layer_type.ops
-            if op.matmul and (op.block, op.routed) == (saved.block, saved.routed)
-        ]
         if self.profile.keeps_fp8_inputs and any(
-            op.name == saved.name and is_fp8(self.workload, self.profile, op) for op in matmuls
+            op.name == saved.name and is_fp8(self.workload, self.profile, op)
+            for op in _matmuls_beside(group, saved)
         ):
             return 0.5
         # Without a fused gate, the activation's own result is kept beside its two inputs.
-        shapes = [op.matmul for op in matmuls if op.matmul]
-        is_gated = sum(-2 * shape.inner if shape.splits_inner else shape.outer for shape in shapes) == 0
-        is_gate_apart = is_gated and "bias" not in self.profile.fused and not is_compiled
-        return 1.5 if saved.fusion == "activation" and is_gate_apart else 1.0
+        return 1.5 if _is_gate(group, saved) and not self.profile.fuses_gate and not is_compiled else 1.0
 
     def bytes_at(self, plans: Candidates) -> np.ndarray:
         tokens, width = self.ways(plans)
@@ -107,6 +101,22 @@ class SavedTensors(Table):
     def freed_by_attention(self, kept_bytes: np.ndarray) -> np.ndarray:
         """By part, those that backward has freed by the time that it reaches attention or a scan."""
         return (kept_bytes * self.follows_mixing) @ self._counts
+
+
+def _matmuls_beside(group: LayerGroup, item: Op | Saved) -> list[Op]:
+    ops = group.layer_type.ops
+    return [op for op in ops if op.matmul and (op.block, op.routed) == (item.block, item.routed)]
+
+
+def _is_gate(group: LayerGroup, item: Op | Saved) -> bool:
+    """A gated activation is one whose block's matmuls make twice as many columns as its last one takes."""
+    shapes = [op.matmul for op in _matmuls_beside(group, item) if op.matmul and not _is_adapter(op)]
+    is_gated = sum(-2 * shape.inner if shape.splits_inner else shape.outer for shape in shapes) == 0
+    return item.fusion == "activation" and is_gated
+
+
+def _is_adapter(op: Op) -> bool:
+    return op.matmul is not None and ".lora_" in op.matmul.weight
 
 
 def _activates_biased_experts(group: LayerGroup, op: Op) -> bool:

@@ -24,6 +24,7 @@ class CostProfile:
 
     # Kernels
     fused: tuple[str, ...] = ()  # The kinds of elementwise op that are one kernel even without compilation.
+    fuses_gate: bool = True  # Otherwise a gated activation and its product are two kernels, unless compiled.
     compiles_moe: bool = True
     has_tuned_attention: bool = False  # Transformer Engine's, not PyTorch's.
     tunes_latent_attention: bool = False  # It gives cuDNN the heads whose keys and values differ in width.

@@ -111,6 +111,7 @@ class TorchProfile(_Fsdp2Profile):
 @dataclass(frozen=True, kw_only=True)
 class TorchtitanProfile(_Fsdp2Profile):
     fused: tuple[str, ...] = ("norm", "activation", "routing")
+    fuses_gate: bool = False
     gathers_fp8_inputs: bool = True
     recompute_stops_early: bool = False
     tunes_latent_attention: bool = True

@@ -30,7 +30,9 @@ def variations_of(own: Workload, space: Space) -> Iterator[Variation]:
     groups = {
         name: [entries for entries in group if _engine_runs(own, entries) and _applies(job, entries)] or [[]]
         for name, group in space.alternatives.items()
-        if _logit_share(own) >= space.least_logit_shares.get(name, 0)
+        # Where the trainer's own chunked loss is also the faster one, it pays however small the logits are.
+        if profile_of(own.engine).sizes_loss_chunks
+        or _logit_share(own) >= space.least_logit_shares.get(name, 0)
     }
     for chosen in product(*groups.values()):
         added = [entry for entries in chosen for entry in entries]
