@@ -12,6 +12,7 @@ from autopar.cost.part_costs import Costs
 from autopar.cost.terms import Pricer, term
 from autopar.options.execution import offloads_parameters
 from autopar.plan.residency import pipeline_runs
+from autopar.plan.sharding import state_groups
 
 
 @term(
@@ -33,6 +34,7 @@ def data_parallel_costs(pricer: Pricer, plans: Candidates, own: States, passes: 
     # A lone rank's only traffic is with the host, and those copies take no processors from its work.
     exposure = np.where(plans.dp_size * plans.cp_size > 1, hardware.efficiency.dp_exposure, 1)
     hidden = plans.dp_overlap * hidden_share(hardware, profile.dp_overlap, exposure)
+    hidden = hidden * (~offloads | (state_groups(plans, False)[0] > 1) | profile.prefetches_unsharded)
 
     in_backward_s = regathers * own.gather_s + scatters_each * own.scatter_s
     beside_s = passes.backward_s[..., None] + passes.recompute_s

@@ -25,6 +25,7 @@ NARROW_UPDATE_TRAFFIC_BYTES = 90  # For each element.
 @dataclass(frozen=True, kw_only=True)
 class _Fsdp2Profile(CostProfile):
     pads_shards: bool = True
+    prefetches_unsharded: bool = False  # With nothing to gather, it copies each weight in as it is needed.
     # PyTorch's pipelines reduce a stage's gradients after its last backward, with nothing beside them.
     overlaps_dp_in_pipeline: bool = False
     pp_overlap: float = 0.5

@@ -26,7 +26,10 @@ def torch_transients(
         gathered_bytes=step.regathers * step.of_root(states.whole_weight_bytes)
         + step.of_a_layer(step.prefetched),
         backward_bytes=np.where(parts.is_head[:, None], step.head_at_start(), step.layer_at_start()),
-        final_bytes=np.where(parts.is_layer & step.is_whole, step.first_layer_at_end(), step.reduction()),
+        final_bytes=np.maximum(
+            np.where(parts.is_layer & step.is_whole, step.first_layer_at_end(), step.reduction()),
+            parts.is_embedding * step.forward_at_start(),
+        ),
     )
 
 
@@ -62,7 +65,7 @@ class _Backward:
 
     def of_root(self, figure: Array) -> Array:
         """A tied embedding lies in the root's group, with the head."""
-        is_tied = self.workload.topology.trains_tied_ends & self.is_whole
+        is_tied = self.workload.topology.ties_ends & self.is_whole
         return figure[:, self.parts.head, None] + is_tied * figure[:, self.parts.embedding, None]
 
     def of_a_layer(self, figure: Array) -> Array:
@@ -120,6 +123,16 @@ class _Backward:
         second = self.activations.least - stored
         held = self.activations.by_policy[..., 0] + self.within_layer + self.reduce_buffer
         return np.maximum(held - self.is_first_sum * unreduced + np.minimum(np.maximum(first, second), 0), 0)
+
+    def forward_at_start(self) -> Array:
+        """The root's all-gather buffer lasts until the next group, the embedding, has left its own buffer.
+
+        With frozen ends and few activations, this is the step's peak.
+        """
+        layer, embedding = self.of_a_layer(self.prefetched), self.prefetched[:, self.parts.embedding, None]
+        following = layer if self.workload.topology.ties_ends else embedding
+        stored = self.is_first_sum * self.states.gradient_bytes[:, self.parts.embedding, None]
+        return np.maximum(self.of_root(self.prefetched) + 2 * following - layer - stored, 0)
 
     def reduction(self) -> Array:
         waiting = ~self.parts.is_head * self.of_root(self.gradients)
