@@ -170,5 +170,5 @@ def test_the_twin_of_a_real_model_is_quantized_too():
 
 
 def test_the_dry_run_agrees_with_the_estimate():
-    chunked = with_values(qlora_8b(dp_size=2, zero_stage=3), {"training.loss_kernel": "chunked"})
+    chunked = with_values(qlora_8b(tp_size=2), {"training.loss_kernel": "chunked"})
     assert abs(dry_run(chunked).estimate_error) < 0.1
