@@ -7,9 +7,10 @@ import numpy as np
 from autopar.graph.records import LayerType
 from autopar.hardware.collectives import Array
 from autopar.models.blocks import join
+from autopar.models.nf4 import NF4_BLOCK, NF4_BLOCK_BYTES
 
-NF4_BLOCK = 64  # Consecutive elements of a row that share a scale, as in the QLoRA paper.
-NF4_BLOCK_BYTES = NF4_BLOCK // 2 + 2  # Two codes in each byte, and then the scale in bf16.
+__all__ = ["NF4_BLOCK", "NF4_BYTES", "quantized_names", "skips_fsdp"]
+
 NF4_BYTES = NF4_BLOCK_BYTES / NF4_BLOCK  # Of one element.
 
 

@@ -5,7 +5,7 @@ each shape, and their states can be neither resharded nor read in parts.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 from zlib import crc32
@@ -46,7 +46,11 @@ class Int8Shard(EncodedShard):
         count, device = -(-shard.local.numel() // INT8_BLOCK), shard.local.device
         codes = torch.zeros(count, INT8_BLOCK, dtype=torch.uint8, device=device)
         return cls(
-            **{field.name: getattr(shard, field.name) for field in fields(Shard)} | {"tensor": codes},
+            shard.name,
+            shard.shape,
+            codes,
+            shard.spans,
+            shard.is_primary,
             scales=torch.zeros(count, 1, device=device),
             levels=torch.tensor(_dynamic_map(is_signed), device=device),
             is_signed=is_signed,

@@ -40,7 +40,7 @@ def read_shards(shards: list[Shard], folder: Path) -> None:
     rounds: dict[int, list[Shard]] = defaultdict(list)
     elements = 0
     for shard in shards:
-        if isinstance(shard, EncodedShard) and math.prod(shard.local_shape):
+        if isinstance(shard, EncodedShard) and all(shard.local_shape):
             rounds[elements // _STAGED_ELEMENTS].append(shard)
             elements += math.prod(shard.local_shape)
     for number in sorted(set().union(*on_every_rank(lambda: set(rounds)))):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autopar.errors import InputError
-from autopar.plan.frozen import NF4_BLOCK, NF4_BLOCK_BYTES
+from autopar.models.nf4 import NF4_BLOCK, NF4_BLOCK_BYTES
 from autopar.weights.shards import EncodedShard, Index
 
 _CODE_BYTES = NF4_BLOCK // 2

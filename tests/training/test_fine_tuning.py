@@ -141,6 +141,15 @@ def test_narrow_formats_resume_exactly_and_under_another_plan(tmp_path, values):
     assert other == pytest.approx(same, rel=2e-3)
 
 
+def test_a_base_that_only_checkpoints_hold_is_not_rounded_on_resuming(tmp_path):
+    job = run_job(tmp_path / "out", lora={"r": 4}, precision="bf16", steps=1)
+    train(with_values(job, {"training.dtypes.frozen_weights": "fp32"}))
+    before = load_file(tmp_path / "out/final-base/model.safetensors")["model.embed_tokens.weight"].clone()
+    train(with_values(job, {"training.steps": 2}))
+    after = load_file(tmp_path / "out/final-base/model.safetensors")["model.embed_tokens.weight"]
+    assert after.equal(before) and not after.equal(after.bfloat16().float())
+
+
 def test_a_finished_run_is_merged_later_but_never_goes_on_over_another_base(tmp_path):
     job = run_job(tmp_path / "out", save_base(tmp_path / "base"), lora={"r": 4}, steps=2)
     train(job)
