@@ -29,7 +29,9 @@ _SCHEDULES = {
 
 
 def recognises(text: str) -> bool:
-    return bool(re.search(r"""(?m)^\s*["']?base_model["']?[ \t]*:""", text))
+    """`base_model` is a key of the top level, which is the one with the least indentation."""
+    keys = re.findall(r"""(?m)^([ \t]*)["']?(\w+)["']?[ \t]*:""", text)
+    return bool(keys) and (min((indent for indent, _ in keys), key=len), "base_model") in keys
 
 
 def parse(text: str, function: str | None, given: dict[str, Any]) -> Draft:

@@ -158,7 +158,7 @@ def load_tokenizer():
 def save(trainer, folder):
     """Saves an adapter as it is. A whole model is read back on the CPU, to merge it and to set its dtype."""
     is_adapter = LORA and not MERGE
-    trained = folder if is_adapter else folder.with_name("unconverted")
+    trained = folder if is_adapter else folder.with_name("adapter" if LORA else "unconverted")
     trainer.save_model(str(trained))
     if not trainer.is_world_process_zero():
         return
@@ -174,7 +174,8 @@ def save(trainer, folder):
             own = [own] if isinstance(own, int) else own or []
             model.generation_config.eos_token_id = list(dict.fromkeys([*own, *STOP_IDS]))
         model.save_pretrained(folder)
-        shutil.rmtree(trained)
+        if not LORA:
+            shutil.rmtree(trained)
     if TOKENIZER:
         load_tokenizer().save_pretrained(folder)
 

@@ -153,7 +153,8 @@ def check(name: str, folder: Path) -> bool:
         )
         history = json.loads((folder / name / target / "trainer_state.json").read_text())["log_history"]
         found = [(row["loss"], row["grad_norm"]) for row in history if "loss" in row]
-        difference = largest_difference(folder / name / "final", folder / name / target / "model")
+        final = "final-merged" if name == "lora" else "final"
+        difference = largest_difference(folder / name / final, folder / name / target / "model")
         is_same = difference < 10 * TOLERANCE and all(
             math.isclose(ours, theirs, rel_tol=TOLERANCE)
             for pair in zip(expected, found, strict=True)

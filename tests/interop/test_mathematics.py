@@ -7,11 +7,11 @@ import pytest
 import yaml
 
 from autopar.errors import InputError
-from autopar.interop.exporting import EXPORTERS, export_job
+from autopar.interop.exporting import export_job
 from autopar.interop.importing import import_job, read_job
 from autopar.interop.shapes import config_of, rope_in
 from tests.helpers import job, tiny
-from tests.interop.test_export import round_trip
+from tests.interop.test_export import PRETRAINERS, round_trip
 from tests.interop.test_import import SAMPLES, edited
 
 DECAY = {"weight_decay": 0.1, "no_decay": ["norm", "bias"]}
@@ -44,7 +44,7 @@ def has_note(imported, text):
     return any(text in note for note in imported.notes)
 
 
-@pytest.mark.parametrize("target", EXPORTERS)
+@pytest.mark.parametrize("target", PRETRAINERS)
 def test_muon_is_not_exported(target):
     with pytest.raises(InputError, match="optimizer muon"):
         export_job(job(optimizer={"name": "muon"}, accelerator={"zero_stage": 0}), target)
@@ -65,7 +65,7 @@ def test_muon_is_imported_only_when_asked_for(tmp_path, name, old, new):
     assert read_job(path, ["optimizer.name=muon"]).job.optimizer.name == "muon"
 
 
-@pytest.mark.parametrize("target", EXPORTERS)
+@pytest.mark.parametrize("target", PRETRAINERS)
 def test_the_optimizer_comes_back(target, tmp_path):
     settings = {"lr": 2e-5, "min_lr": 2e-6, "betas": [0.8, 0.9], "eps": 1e-6, "schedule": "cosine"} | DECAY
     original = job(optimizer=settings | {"warmup_ratio": 0.025}, training={"steps": 100, "max_grad_norm": 2})
@@ -172,7 +172,7 @@ def test_a_warmup_ratio_is_rounded_as_its_trainer_does(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "warmup"), [*((target, 2000) for target in EXPORTERS), ("megatron", 1000)]
+    ("target", "warmup"), [*((target, 2000) for target in PRETRAINERS), ("megatron", 1000)]
 )
 def test_a_warmup_longer_than_the_run_is_refused(target, warmup):
     with pytest.raises(InputError, match=r"warm-up.*optimizer.warmup_steps="):
