@@ -8,6 +8,7 @@ from autopar.config.loading import with_values
 from autopar.cost.estimate import RankEstimate, price
 from autopar.errors import AutoparError, AutoparWarning, InputError, one_line
 from autopar.hardware.figures import GIB
+from autopar.plan.padding import Padding, pads_to_longest_row
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import workload_of
@@ -42,6 +43,9 @@ def dry_run(job: Job, pp_rank: int | None = None) -> DryRun:
     workload = workload_of(job)
     plan = plan_of(workload)
     priced_gib = [_tensor_gib(stage) for stage in price(workload, plan).stages]
+    if workload.lengths and pads_to_longest_row(job):  # The estimate is of the longest micro-batch.
+        padding = Padding.of(job, plan.tp_size, plan.cp_size, is_coarse=plan.pp_size > 1)
+        job = with_values(job, {"training.seq_len": padding.length(workload.lengths.longest)})
     pp_rank = priced_gib.index(max(priced_gib)) if pp_rank is None else pp_rank
     rank = pp_rank * plan.devices // plan.pp_size  # a stage's first rank has the largest of uneven shards
     count = _micro_batches_to_run(plan, plan.micro_batches(workload.global_batch_size))

@@ -50,7 +50,7 @@ def _show_totals(preview: dict[str, Any]) -> None:
         "Rows": f"{totals['rows']:,}",
         "Lengths in tokens": lengths,
         "Sequences": f"{preview['sequences']:,} of {preview['seq_len']:,} tokens, "
-        f"{1 - totals['tokens'] / room:.0%} padding",
+        f"{1 - totals['tokens'] / room:.0%} padding at most",
         "Steps in one pass": f"{preview['steps']:,}",
         "Tokens": f"{totals['tokens']:,}",
         "Tokens learned": f"{totals['tokens_learned']:,}",
