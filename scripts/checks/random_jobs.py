@@ -52,7 +52,7 @@ def random_job(
     engine = ENGINES[source.choice(engines or list(ENGINES))]
     tree = _job_tree(source, model, engine, folder, is_small)
     if "pp_schedule" not in engine.supports:
-        return autopar.load_job(_as_fine_tuning(source, tree))
+        return autopar.load_job(_as_fine_tuning(source, tree, model))
     layers = model["num_hidden_layers"]
     cuts = sorted(set(source.choices(range(layers + 1), k=source.choice([1, 3]))))
     split = {"layers": [end - start for start, end in zip([0, *cuts], [*cuts, layers], strict=True)]}
@@ -69,13 +69,14 @@ def random_job(
     return autopar.load_job(tree)
 
 
-def _as_fine_tuning(source: random.Random, tree: dict[str, Any]) -> dict[str, Any]:
+def _as_fine_tuning(source: random.Random, tree: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
     """The engines without a pipeline have no float8 either, and often train adapters on a frozen base."""
     training = tree["training"]
     training |= {"precision": "bf16", "global_batch_size": 4 * training["global_batch_size"]}
     if source.random() < 0.6:
         training["lora"] = {"rank": source.choice([8, 64])}
-        training.setdefault("dtypes", {})["frozen_weights"] = source.choice(["auto", "nf4"])
+        formats = ["auto"] if any("experts" in key for key in model) else ["auto", "nf4"]
+        training.setdefault("dtypes", {})["frozen_weights"] = source.choice(formats)
     tree["cluster"]["device"] = source.choice([tree["cluster"]["device"], "rtx-4090"])
     return tree
 

@@ -1,6 +1,7 @@
 """What makes `optimal` true, on seeded random jobs."""
 
 import random
+from contextlib import suppress
 from functools import partial
 from itertools import product
 
@@ -10,6 +11,7 @@ import pytest
 import autopar
 from autopar.config.loading import with_values
 from autopar.search.frontier import Frontier
+from autopar.search.grid import NoLegalPlanError
 from autopar.search.space.space import space_of
 from scripts.checks.planner import export_faults, run, search_faults
 from scripts.checks.random_jobs import exportable_job, random_job
@@ -21,9 +23,19 @@ def search(stated, **options):
     return autopar.search(stated, storage="memory", top=3, **options)
 
 
+def job_with_a_plan(seed, folder):
+    """Some random jobs have no plan, and which ones changes with each new option or engine."""
+    for each in range(seed, seed + 1000, 100):
+        stated = random_job(each, folder)
+        with suppress(NoLegalPlanError):
+            if Frontier(stated, space_of(stated), 1).settle():
+                return stated
+    raise AssertionError("ten jobs in a row have no plan")
+
+
 @pytest.mark.parametrize("seed", [1, 3, 4, 5, 7])
 def test_the_default_search_equals_the_exhaustive_one_and_estimate(seed, tmp_path):
-    stated = random_job(seed, tmp_path)
+    stated = job_with_a_plan(seed, tmp_path)
     found, everything = search(stated), search(stated, exhaustive=True)
     assert found.optimal and found.gap == 0 and found.trials <= everything.trials
     assert found.plans == everything.plans
@@ -59,9 +71,9 @@ def check_bounds(branch, layout, source, most=12):
             assert not faster, (priced.candidates.row(candidate), schedule, way, bound_s)
 
 
-@pytest.mark.parametrize("seed", [*range(8, 11), *range(12, 25)])  # The job of seed 11 has no legal plan.
+@pytest.mark.parametrize("seed", range(8, 24))
 def test_no_bound_is_above_a_true_cost(seed, tmp_path):
-    source, stated = random.Random(seed), random_job(seed, tmp_path)
+    source, stated = random.Random(seed), job_with_a_plan(seed, tmp_path)
     stated = calibrated(stated, source, tmp_path / "calibration.yaml") if seed % 3 == 0 else stated
     branches = [branch for branch in Frontier(stated, space_of(stated), 1).branches if len(branch.bounds_s)]
     layouts = [(branch, row) for branch in branches if branch.is_legal for row in range(len(branch))]
