@@ -131,7 +131,7 @@ def _solved(workload: Workload, pricer: Pricer, plan: Plan, option: Option) -> l
     fixed = {name: (value,) for name, value in vars(plan).items() if name not in BY_LAYER}
     choices = fixed | choices_of(with_values(workload.job, plan.job_values() | {option.key: None}))
     try:
-        solver = Solver(Grid(workload, choices), pricer)
+        solver = Solver(Grid(workload, choices), pricer, workload.job.search.min_fit_probability)
         best = solver.solve(0).plan if len(solver.bounds.by_memory) else None
     except InputError:
         return []

@@ -28,7 +28,7 @@ def _fastest_within(job: Job, limit_gib: float) -> Found | None:
     margin = 1 - (limit_gib * GIB + hardware.reserved_bytes) / hardware.memory_bytes
     try:
         limited = with_values(job, {"cluster.memory_margin": margin})
-        frontier = Frontier(limited, space_of(limited), 1)
+        frontier = Frontier(limited, space_of(limited), 1, chance=0.0)
     except InputError:
         return None
     while frontier.tried < _MOST_TRIALS and (layout := frontier.next_by_bound()):

@@ -271,6 +271,7 @@ class AcceleratorSection(_AcceleratorOptions):
 
 class SearchSection(Section):
     space: Text = "default"
+    min_fit_probability: Fraction = 0.95  # With 0, every plan that fits is ranked.
 
 
 @dataclass(frozen=True)

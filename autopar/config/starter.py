@@ -19,18 +19,12 @@ _JOB: dict[str, Any] = {
 # On cards that cannot hold the model's 120 GiB of states, the first job is a fine-tune.
 _FULL_TRAINING_GIB = 300
 _LORA_CARD_GIB = 22
-_FINE_TUNE = {
-    "seq_len": 2048,
-    "global_batch_size": 16,
-    "precision": "bf16",
-    "steps": 1000,
-    "lora": {"rank": 16},
-}
+_FINE_TUNE = _JOB["training"] | {"seq_len": 2048, "global_batch_size": 16, "lora": {"rank": 16}}
 _COMMENTS = {
     "model.pretrained_model_name_or_path": "A preset, a hub id, a folder or a config.json.",
     "cluster.device": "Such as rtx-4090, a100, h100, b200 or mi300x; cpu is processes on this machine.",
     "cluster.host_memory_gib": "Of each node. Offloading needs it.",
-    "engine": "What will run the plan: torch (autopar itself), transformers, deepspeed, torchtitan or megatron.",
+    "engine": "What runs the plan: torch (autopar), transformers, deepspeed, torchtitan or megatron.",
     "training.seq_len": "Tokens in a sequence.",
     "training.global_batch_size": "Sequences in a step. The search never changes it.",
     "training.precision": "fp32, bf16, fp16 or fp8.",

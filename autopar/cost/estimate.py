@@ -10,9 +10,11 @@ from autopar.config.job import Job
 from autopar.config.loading import as_job
 from autopar.cost.assumptions import warn_of_assumptions
 from autopar.cost.flops import utilisation
-from autopar.cost.placed import Placed, allocator_slack, tensor_limit_bytes
-from autopar.cost.ranges import error_ranges
+from autopar.cost.memory.allocator import reserved_bytes, tensor_limit_bytes
+from autopar.cost.placed import Placed
 from autopar.cost.terms import Pricer
+from autopar.cost.uncertainty.memory import PeakDistribution
+from autopar.cost.uncertainty.time import time_range
 from autopar.errors import AutoparWarning, InputError
 from autopar.hardware.calibration import Calibration
 from autopar.hardware.catalog import hardware_of
@@ -48,15 +50,17 @@ class Estimate:
     mfu: float
     peak_memory_gib: float
     fits: bool
+    fit_probability: float  # The chance that a real run stays within the usable memory.
     usable_memory_gib: float
     host_memory_gib: float  # offloaded, on each node
     time_breakdown_s: dict[str, float]
     memory_breakdown_gib: dict[str, float]
     stages: tuple[RankEstimate, ...]
     basis: str  # of the hardware's figures: nominal, profiled or calibrated
-    # Where four in five measured runs lay.
+    # Where four in five real runs should lie.
     step_time_range_s: tuple[float, float]
     peak_memory_range_gib: tuple[float, float]
+    thin_evidence: tuple[str, ...]  # The reasons for which the time's range is wider than usual.
     # With ep: the busiest rank's tokens over the mean, as assumed and at most. ep_size is the worst possible.
     expert_imbalance: float | None
     max_expert_imbalance: float | None  # None too where even a balanced load does not fit
@@ -90,8 +94,9 @@ def price(workload: Workload, plan: Plan, hardware: Hardware | None = None) -> E
     )
     hardware, stages, step_time_s = pricer.hardware, _ranks(placed), placed.step_time_s
     fullest = stages[int(placed.tensor_bytes.argmax())]
-    time_range_s, memory_range_gib = error_ranges(hardware, step_time_s, fullest.peak_memory_gib)
     sequences = workload.lengths.sequences if workload.lengths else None
+    time_range_s, thin_evidence = time_range(workload, plan, hardware, step_time_s)
+    peak = PeakDistribution.of(placed)
     return Estimate(
         device=hardware.device,
         step_time_s=step_time_s,
@@ -101,6 +106,7 @@ def price(workload: Workload, plan: Plan, hardware: Hardware | None = None) -> E
         mfu=utilisation(workload, plan.devices, step_time_s),
         peak_memory_gib=fullest.peak_memory_gib,
         fits=placed.fits,
+        fit_probability=peak.fit_probability,
         host_memory_gib=placed.host_bytes / GIB,
         usable_memory_gib=hardware.usable_bytes / GIB,
         time_breakdown_s=placed.time_items_s(int(placed.rank_times_s[0].argmax())),
@@ -108,7 +114,8 @@ def price(workload: Workload, plan: Plan, hardware: Hardware | None = None) -> E
         stages=stages,
         basis=hardware.basis,
         step_time_range_s=time_range_s,
-        peak_memory_range_gib=memory_range_gib,
+        peak_memory_range_gib=peak.range_gib,
+        thin_evidence=thin_evidence,
         expert_imbalance=assumed if plan.ep_size > 1 else None,
         max_expert_imbalance=most,
         broken_rules=tuple(broken_engine_rules(workload, plan)),
@@ -122,7 +129,7 @@ def _ranks(placed: Placed) -> tuple[RankEstimate, ...]:
         RankEstimate(
             layers=int(counts[:, :layer_types].sum()),
             micro_batch_s=float((counts * placed.costs.micro_s[placed.candidate]).sum() / runs),
-            peak_memory_gib=float(placed.tensor_bytes[rank]) * (1 + allocator_slack(placed.pricer)) / GIB,
+            peak_memory_gib=float(reserved_bytes(placed.pricer, placed.tensor_bytes[rank])) / GIB,
             memory_breakdown_gib={name: float(size[rank]) / GIB for name, size in items.items()},
         )
         for rank, counts in enumerate(placed.counts)

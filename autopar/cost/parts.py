@@ -64,6 +64,11 @@ class Parts:
         return np.arange(self.count) == self.embedding
 
     @cached_property
+    def has_experts(self) -> np.ndarray:
+        routed = [group.part for group in self.groups if any(b.experts for b in group.layer_type.blocks)]
+        return np.isin(np.arange(self.count), routed)
+
+    @cached_property
     def is_head(self) -> np.ndarray:
         return np.arange(self.count) == self.head
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from autopar.cost.candidates import CANDIDATE_KEYS, Candidates
 from autopar.cost.layering import Layering, with_ends
+from autopar.cost.memory.allocator import reserved_bytes, tensor_limit_bytes
 from autopar.cost.model import costs_of
 from autopar.cost.part_costs import Costs
 from autopar.cost.pipeline import Pipeline, step_s
@@ -17,15 +18,6 @@ from autopar.plan.plan import Plan
 from autopar.plan.residency import defers_weight_gradients
 
 _PRICED_AT_ONCE = 512
-
-
-def allocator_slack(pricer: Pricer) -> float:
-    return 0.0 if pricer.hardware.is_cpu else pricer.profile.allocator_slack
-
-
-def tensor_limit_bytes(pricer: Pricer) -> float:
-    """The most that the live tensors of a plan that fits may take."""
-    return pricer.hardware.usable_bytes / (1 + allocator_slack(pricer))
 
 
 @dataclass(frozen=True)
@@ -87,7 +79,7 @@ class Placed:
 
     @property
     def peak_memory_gib(self) -> float:
-        return float(self.tensor_bytes.max()) * (1 + allocator_slack(self.pricer)) / GIB
+        return float(reserved_bytes(self.pricer, self.tensor_bytes.max())) / GIB
 
     @property
     def host_bytes(self) -> float:
@@ -136,4 +128,4 @@ class Placed:
         items["logits"] = is_at_start * logits
         scratch = np.where(is_at_start, starting + absent, pipeline.final_bytes(held))
         items["buffers"] = pipeline.buffer_bytes(held) + scratch
-        return items | {"allocator_slack": allocator_slack(self.pricer) * self.tensor_bytes}
+        return items | {"allocator_slack": reserved_bytes(self.pricer, self.tensor_bytes) - self.tensor_bytes}

@@ -139,6 +139,10 @@ def take(result: Result, rows: np.ndarray) -> Result:
     return _each(lambda array: array.take(rows, 0) if len(array) > 1 or len(rows) == 0 else array, result)
 
 
+def repeat_row(result: Result, row: int, count: int) -> Result:
+    return _each(lambda array: array[row, None].repeat(count, 0), result)
+
+
 def _each(change: Callable[..., np.ndarray], first: Any, *others: Any) -> Any:
     if isinstance(first, np.ndarray):
         return change(first, *others) if first.ndim else first

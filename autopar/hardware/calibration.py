@@ -14,22 +14,24 @@ from autopar.config.validation import validate
 from autopar.errors import InputError, suggest
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Efficiency, Footprint, Hardware
-from autopar.options.values import Count, NonNegative, Section, Text, Whole
+from autopar.options.values import Count, NonNegative, Positive, Section, Text, Whole
 
-CALIBRATION_FORMAT_VERSION = 1
+CALIBRATION_FORMAT_VERSION = 2
 # These figures are near zero by default, so a calibration adds to them. It multiplies all others.
 ADDED = ("fixed_gib", "held_gathers", "fabric_decay", "straggling")
 RATES = ("matmul", "fp8_matmul", "attention", "tuned_attention", "memory", "intra_node", "inter_node")
 MOST_EFFICIENCY = 0.99
 _WIDEST_FACTOR = 1e30
-_WIDEST_MARGIN = 0.15  # a wider one rejects more published runs that fit than it catches ones that do not
+_SPREAD_PER_MEDIAN = 1.48  # Of normal errors, the standard deviation is this many median errors.
+_LEAST_SPREAD = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
     """The correction factors that `autopar.calibrate` fits to measured runs.
 
-    Each error is a median over those runs, with each run held out of the fit in turn.
+    Each error is a median over those runs, with each run held out of the fit in turn. Each spread is the
+    relative standard deviation that a new run is expected to have.
     """
 
     device: str
@@ -40,6 +42,8 @@ class Calibration:
     time_error_after: float | None = None
     memory_error_before: float | None = None
     memory_error_after: float | None = None
+    time_spread: float | None = None
+    memory_spread: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": CALIBRATION_FORMAT_VERSION} | vars(self)
@@ -74,6 +78,8 @@ class _File(Section):
     time_error_after: NonNegative | None = None
     memory_error_before: NonNegative | None = None
     memory_error_after: NonNegative | None = None
+    time_spread: Positive | None = None
+    memory_spread: Positive | None = None
 
 
 def calibrated(hardware: Hardware, calibration: Calibration) -> Hardware:
@@ -81,14 +87,14 @@ def calibrated(hardware: Hardware, calibration: Calibration) -> Hardware:
         with_factors(hardware, calibration.factors),
         basis="calibrated",
         calibrated_engine=calibration.engine,
-        time_error=calibration.time_error_after,
-        memory_error=calibration.memory_error_after,
+        time_spread=calibration.time_spread or _spread_from(calibration.time_error_after),
+        memory_spread=calibration.memory_spread or _spread_from(calibration.memory_error_after),
     )
 
 
-def margin_for(calibration: Calibration) -> float:
-    """Return the memory margin that a calibration calls for: its error in predicting peaks, up to a cap."""
-    return min(calibration.memory_error_after or 0.0, _WIDEST_MARGIN)
+def _spread_from(median_error: float | None) -> float | None:
+    """For a calibration of format 1, which states only its errors."""
+    return None if median_error is None else max(_SPREAD_PER_MEDIAN * median_error, _LEAST_SPREAD)
 
 
 def with_factors(hardware: Hardware, factors: Mapping[str, Array]) -> Hardware:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from autopar.config.files import read_packaged_yaml
 from autopar.config.job import ClusterSection
 from autopar.errors import InputError, suggest
-from autopar.hardware.calibration import Calibration, calibrated, margin_for
+from autopar.hardware.calibration import Calibration, calibrated
 from autopar.hardware.figures import GIB, Efficiency, Hardware
 from autopar.hardware.profile import with_profile
 
@@ -57,10 +56,7 @@ def hardware_of(cluster: ClusterSection, calibration: Calibration | None = None)
             f"the calibration is of {calibration.device}, but cluster.device is {hardware.device}; "
             "calibrate on this device, or leave the calibration out"
         )
-    hardware = calibrated(hardware, calibration)
-    if "memory_margin" in cluster.model_fields_set:
-        return hardware
-    return replace(hardware, memory_margin=max(hardware.memory_margin, margin_for(calibration)))
+    return calibrated(hardware, calibration)
 
 
 def _uncalibrated(cluster: ClusterSection) -> Hardware:

@@ -75,9 +75,9 @@ class Hardware:
     footprint: Footprint = Footprint()
     basis: str = "nominal"  # or profiled, or calibrated
     calibrated_engine: str | None = None
-    # Median relative errors that a calibration found.
-    time_error: float | None = None
-    memory_error: float | None = None
+    # The relative standard deviations of a new run, where a calibration has found them.
+    time_spread: float | None = None
+    memory_spread: float | None = None
 
     def describe(self) -> str:
         return f"{self.nodes:,} x {self.devices_per_node} {self.device}"

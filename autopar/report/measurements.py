@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from autopar.config.job import ClusterSection
-from autopar.hardware.calibration import Calibration, margin_for
+from autopar.hardware.calibration import Calibration
 from autopar.hardware.profile import Profile
 from autopar.report.terminal import say, show_table
 from autopar.search.describing import describe_plan
@@ -35,8 +34,9 @@ def show_calibration(calibration: Calibration) -> None:
                 else f"{after:.1%} after, cross-validated"
             )
             say(f"Median error of {name}: {before:.1%} before; {held_out}")
-    if (margin := margin_for(calibration)) > ClusterSection.model_fields["memory_margin"].default:
-        say(f"Plans must now leave {margin:.0%} of the memory free, unless cluster.memory_margin is stated.")
+    for name, spread in (("step time", calibration.time_spread), ("memory", calibration.memory_spread)):
+        if spread:
+            say(f"A new plan's {name} is now expected within {spread:.0%}, as one standard deviation.")
 
 
 def show_campaign(campaign: "Campaign") -> None:

@@ -1,5 +1,6 @@
 """Models, estimates and ranked plans, as the terminal shows them."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from autopar.config.job import Job
@@ -49,7 +50,10 @@ def show_estimate(job: Job, estimate: Estimate) -> None:
     say(f"Plan: {describe_plan(job)}")
     rate = estimate.useful_tokens_per_s
     say(f"Step: {estimate.step_time_s:.4g} s, {rate:,.0f} tokens/s, MFU {estimate.mfu:.1%}")
-    say(f"Memory: {estimate.peak_memory_gib:.4g} of {estimate.usable_memory_gib:.1f} usable GiB: {verdict}")
+    say(
+        f"Memory: {estimate.peak_memory_gib:.4g} of {estimate.usable_memory_gib:.1f} usable GiB: {verdict} "
+        f"(chance of fitting: {describe_chance(estimate.fit_probability)})"
+    )
     if estimate.host_memory_gib:
         say(f"Host memory: {describe_host_memory(job, estimate)}")
     (fastest_s, slowest_s), (least_gib, most_gib) = estimate.step_time_range_s, estimate.peak_memory_range_gib
@@ -57,6 +61,7 @@ def show_estimate(job: Job, estimate: Estimate) -> None:
         f"Likely range, on {estimate.basis} hardware figures: "
         f"{fastest_s:.3g} to {slowest_s:.3g} s, {least_gib:.3g} to {most_gib:.3g} GiB"
     )
+    _show_thin_evidence(estimate, "The time's range is wide")
     if estimate.expert_imbalance:
         most = estimate.max_expert_imbalance
         limit = f"fits up to {most:.3g}x" if most else "does not fit even in balance"
@@ -68,6 +73,16 @@ def show_estimate(job: Job, estimate: Estimate) -> None:
     _show_breakdown("memory", ">GiB", estimate.memory_breakdown_gib)
     if not estimate.memory_breakdown_gib["activations"]:
         say("The peak comes as backward ends, when the activations have been freed.")
+
+
+def describe_chance(chance: float) -> str:
+    """It is rounded down, and never claims certainty."""
+    return f"{min(math.floor(100 * chance + 1e-6), 99)}%"
+
+
+def _show_thin_evidence(estimate: Estimate, lead: str) -> None:
+    if estimate.thin_evidence:
+        say(f"{lead}: {'; '.join(estimate.thin_evidence)}.")
 
 
 def describe_host_memory(job: Job, estimate: Estimate) -> str:
@@ -114,19 +129,21 @@ def show_search(job: Job, result: "SearchResult", is_interrupted: bool = False) 
                 plan_details(plan, ranked.job, shared),
                 plan.describe_recompute(),
                 *figures,
+                describe_chance(estimate.fit_probability),
                 gain,
             )
         )
     say(f"Cluster: {hardware_of(job.cluster).describe()}\n")
     if rows:
         headers = (">#", ">dp", ">tp", ">cp", ">ep", ">pp", ">mbs", "options", "recompute")
-        show_table((*headers, ">tokens/s", ">MFU", ">GiB", ">vs FSDP"), rows)
+        show_table((*headers, ">tokens/s", ">MFU", ">GiB", ">fits", ">vs FSDP"), rows)
         if shared:
             say(f"\nEvery plan also has {', '.join(shared.values())}.")
         first, *others = plans
         say(f"\nPlan 1 is {describe_kind(first)}.")
         for rank, plan in enumerate(others, 2):
             say(f"Plan {rank} {describe_difference(plan, first)}.")
+        _show_risk(job, result)
     for axis, reason in result.unsupported.items():
         say(f"This model cannot use {axis}: {reason}")
     for rank, ranked in enumerate(result.plans, 1):
@@ -135,12 +152,30 @@ def show_search(job: Job, result: "SearchResult", is_interrupted: bool = False) 
         if ranked.estimate.host_memory_gib:
             say(f"Plan {rank} offloads {describe_host_memory(ranked.job, ranked.estimate)}.")
     if rows and not baseline:
-        say("Plain FSDP does not fit, or cannot divide this batch.")
+        say("Plain FSDP is not as likely to fit, or cannot divide this batch.")
     if result.opt_in_gains:
         say("These options may change the numbers or need more software. Allowing them gains at least:")
     for found in result.opt_in_gains:
         say(f"  {found.speedup - 1:>+6.1%}  {' '.join(f'--set {key}=auto' for key in found.values)}")
     say(f"Study {result.study}: {result.trials:,} trials. {_verdict(result, is_interrupted)}")
+
+
+def _show_risk(job: Job, result: "SearchResult") -> None:
+    best = result.plans[0].estimate
+    if best.fit_probability < job.search.min_fit_probability - 1e-9:
+        say(
+            f"No plan has the {job.search.min_fit_probability:.0%} chance of fitting that "
+            "search.min_fit_probability asks for, so these are the likeliest."
+        )
+    if result.riskier:
+        risky, plan = result.riskier.estimate, describe_plan(result.riskier.job)
+        say(
+            f"A riskier plan is {best.step_time_s / risky.step_time_s - 1:.1%} faster, with a "
+            f"{describe_chance(risky.fit_probability)} chance of fitting: {plan}. "
+            "To rank such plans, --set search.min_fit_probability=0."
+        )
+    fastest_s, slowest_s = best.step_time_range_s
+    _show_thin_evidence(best, f"Plan 1's step may take {fastest_s:.3g} to {slowest_s:.3g} s")
 
 
 def _verdict(result: "SearchResult", is_interrupted: bool) -> str:

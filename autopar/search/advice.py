@@ -150,7 +150,7 @@ def _any_fit(job: Job, changes: dict[str, Any]) -> Estimate | None:
         changed = with_values(job, changes)
         space = space_of(changed)
         frontier = Frontier(
-            changed, replace(space, node_counts=space.node_counts[:1], fallback_node_counts=()), 1
+            changed, replace(space, node_counts=space.node_counts[:1], fallback_node_counts=()), 1, chance=0.0
         )
     except InputError:
         return None

@@ -24,8 +24,9 @@ _RAISED_AT_ONCE = {QUICK: 2048, BY_FAMILY: 256}
 
 
 class Branch:
-    def __init__(self, variation: Variation, workload: Workload, space: Space, pricer: Pricer) -> None:
+    def __init__(self, variation: Variation, workload: Workload, space: Space, pricer: Pricer, chance: float) -> None:
         self.variation, self.workload, self.space, self.pricer = variation, workload, space, pricer
+        self.chance = chance  # The least chance of fitting that a plan must have.
         self.prefix = (workload.hardware.nodes, variation.number)
         self.is_bounded, self.is_exact = False, True
         self.solved: dict[int, Solution] = {}  # By `beats`, and waiting for their trials.
@@ -48,9 +49,20 @@ class Branch:
         return model_flops(self.pricer.workload) / (hardware.devices * rate)
 
     @cached_property
+    def grid(self) -> Grid:
+        return Grid(self.workload, self.space.choices)
+
+    def with_chance(self, chance: float) -> "Branch":
+        """The same layouts, untried. They are not listed again if this branch has listed them."""
+        other = Branch(self.variation, self.workload, self.space, self.pricer, chance)
+        if "grid" in vars(self):
+            other.grid = self.grid
+        return other
+
+    @cached_property
     def solver(self) -> Solver | None:
         try:
-            return Solver(Grid(self.workload, self.space.choices), self.pricer)
+            return Solver(self.grid, self.pricer, self.chance)
         except NoLegalPlanError as error:
             self.why_empty = error
             return None

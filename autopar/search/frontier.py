@@ -1,6 +1,7 @@
 """What a search knows: the layouts that it has tried, and a lower bound for each of the rest."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +29,10 @@ def _is_never_taken(key: Key) -> bool:
 
 
 class Frontier:
-    def __init__(self, job: Job, space: Space, top: int) -> None:
+    """`chance` is the least chance of fitting that a plan must have; by default, the job's own."""
+
+    def __init__(self, job: Job, space: Space, top: int, chance: float | None = None) -> None:
+        self.chance = job.search.min_fit_probability if chance is None else chance
         self.space, self.shortlist, self.workload = space, Shortlist(top), workload_of(job)
         policies = LayerChoices(self.workload, space.choices).policies
         self.variations = list(variations_of(self.workload, space))
@@ -44,6 +48,14 @@ class Frontier:
         self.tried = 0
         self._lowest_s: dict[tuple[int, Branch], float] = {}
 
+    def with_chance(self, chance: float, top: int | None = None) -> "Frontier":
+        """A new search of the same space, which shares this one's layouts and prices."""
+        other = copy(self)
+        other.chance, other.shortlist = chance, Shortlist(top or self.shortlist.size)
+        other.branches = [branch.with_chance(chance) for branch in self.branches]
+        other.tried, other._lowest_s = 0, {}
+        return other
+
     @property
     def is_exact(self) -> bool:
         """Whether the solver has covered every plan of each layout that it has looked at."""
@@ -55,7 +67,7 @@ class Frontier:
             if nodes != workload.hardware.nodes:
                 job = with_values(workload.job, {"cluster.nodes": nodes})
                 workload = replace(workload, job=job, hardware=replace(workload.hardware, nodes=nodes))
-            yield Branch(variation, workload, self.space, pricer.on(workload.hardware))
+            yield Branch(variation, workload, self.space, pricer.on(workload.hardware), self.chance)
 
     def locate(self, key: Key) -> Layout | None:
         """None for a layout outside the present space."""
@@ -69,7 +81,7 @@ class Frontier:
         layout.branch.is_settled[layout.row] = True
         self.tried += 1
         layout.branch.is_exact &= solution.is_exact
-        if solution.plan:
+        if solution.plan and solution.step_time_s <= self.shortlist.ceiling_s:
             self.shortlist.add(Found(layout, solution.plan, solution.step_time_s, solution.peak_memory_gib))
 
     def best(self) -> list[Found]:
@@ -80,6 +92,16 @@ class Frontier:
         while layout := self.next_by_bound():
             self.record(layout, layout.solve())
         return self.best()
+
+    def any_plan(self) -> Found | None:
+        """The first plan that turns up. Nothing is recorded, but no layout will have to be solved again."""
+        empty: set[Key] = set()
+        while layout := self.next_by_bound(empty.__contains__):
+            solution = layout.branch.solved[layout.row] = layout.solve()
+            if solution.plan:
+                return Found(layout, solution.plan, solution.step_time_s, solution.peak_memory_gib)
+            empty.add(layout.key)
+        return None
 
     def next_by_bound(self, is_taken: IsTaken = _is_never_taken) -> Layout | None:
         """The untried layout with the lowest bound, among those that can still enter the list."""
@@ -100,7 +122,7 @@ class Frontier:
             branch.raise_bounds(int(branch.grades[layout.row]), is_open, cutoffs_s)
             return False
         return (
-            self.tried < _UNSCREENED_TRIALS
+            (self.tried < _UNSCREENED_TRIALS and np.isinf(self.shortlist.ceiling_s))
             or np.isinf(cutoff_s)
             or branch.beats(layout.row, cutoff_s, is_open)
         )

@@ -13,6 +13,8 @@ import numpy as np
 
 from autopar.config.choices import is_stated
 from autopar.cost.placed import Placed
+from autopar.cost.uncertainty.headroom import Headroom
+from autopar.cost.uncertainty.memory import fits_with
 from autopar.errors import InputError
 from autopar.options import Option, registered_options
 from autopar.plan.plan import Plan
@@ -108,8 +110,9 @@ def _repriced(starts: Sequence[Variant], options: Sequence[Option]) -> dict[Vari
             for value in _other_values(start, option)
         ]
         prices = Placed.each_of(branch.pricer, [plan for *_, plan in changed])
+        headroom = Headroom.for_chance(branch.pricer, branch.chance)
         for (start, option, plan), placed in zip(changed, prices, strict=True):
-            figures = placed.step_time_s, placed.peak_memory_gib, placed.fits
+            figures = placed.step_time_s, placed.peak_memory_gib, fits_with(placed, headroom)
             found[start].append(Variant((*start.options, option), branch, plan, *figures))
     return found
 
@@ -149,7 +152,7 @@ def _solved(start: Variant, option: Option, cutoff_s: float) -> Variant | None:
     choices = {name: (value,) for name, value in vars(start.plan).items() if name not in free}
     choices[option.name] = tuple(_other_values(start, option, free))
     try:
-        solver = Solver(Grid(branch.workload, branch.space.choices | choices), branch.pricer)
+        solver = Solver(Grid(branch.workload, branch.space.choices | choices), branch.pricer, branch.chance)
         _, owners = solver.grid.candidates(np.arange(len(solver.grid)))
         for layout in np.unique(owners).tolist():  # Those that have a candidate.
             solution = solver.solve(layout, cutoff_s=cutoff_s)

@@ -51,13 +51,17 @@ class SearchResult:
     optimal: bool  # No untried layout can enter `plans`.
     gap: float | None  # The share by which an untried layout might beat the best; None before any plan fits.
     plans: list[RankedPlan]  # Best first.
-    baseline: RankedPlan | None  # The best plain FSDP plan, where one fits.
+    # The chance of fitting that `plans` have at least. It is below the job's where no plan is that safe.
+    min_fit_probability: float
+    riskier: RankedPlan | None  # The fastest plan that fits, where that is faster but not as safe.
+    baseline: RankedPlan | None  # The best plain FSDP plan, where one is as safe.
     unsupported: dict[str, str]  # The axes that the model rules out, each with the reason.
     opt_in_gains: list[OptInGain] = field(default_factory=list)  # The largest first.
 
     def to_dict(self) -> dict[str, Any]:
         nested = {
             "plans": [plan.to_dict() for plan in self.plans],
+            "riskier": self.riskier and self.riskier.to_dict(),
             "baseline": self.baseline and self.baseline.to_dict(),
             "opt_in_gains": [gain.to_dict() for gain in self.opt_in_gains],
         }
@@ -107,12 +111,13 @@ def without_plan(job: Job) -> Job:
     return with_values(job, freed)
 
 
-def plain_fsdp(job: Job) -> RankedPlan | None:
+def plain_fsdp(job: Job, chance: float | None = None) -> RankedPlan | None:
     """Fully sharded over every device, with its best micro-batch and recomputation."""
     free = with_values(job, {option.key: None for option in registered_options() if option.is_essential})
     fixed = dict.fromkeys(AXIS_KEYS, (1,)) | {"zero_stage": (3,), "dp_shard_size": (job.cluster.devices,)}
     try:
-        found = Frontier(free, Space(default_choices(free) | fixed, (job.cluster.nodes,), ()), 1).settle()
+        space = Space(default_choices(free) | fixed, (job.cluster.nodes,), ())
+        found = Frontier(free, space, 1, chance).settle()
     except InputError:
         return None
     return ranked(found[0]) if found else None

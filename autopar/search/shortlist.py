@@ -50,6 +50,7 @@ class Shortlist:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.ceiling_s = np.inf  # No plan that is slower than this is wanted.
         self.found: list[Found] = []
         self._leaders: list[dict[Hashable, Found]] = [{} for _ in _LEVELS]
         self._picks: list[list[Found]] | None = None
@@ -79,7 +80,7 @@ class Shortlist:
 
     def slowest_s(self, level: int) -> float:
         """No plan that is slower than this can enter the list at this level."""
-        return self._listed_through(level)[-1].step_time_s if self.is_full_at(level) else np.inf
+        return self._listed_through(level)[-1].step_time_s if self.is_full_at(level) else self.ceiling_s
 
     def cutoffs_s(self, level: int, branch: Branch) -> Any:
         """For each layout of the branch, the time that it must match to enter the list at this level."""

@@ -63,18 +63,6 @@ def test_a_run_that_ran_out_of_memory_stops_fitting():
     assert not autopar.estimate(tight, autopar.calibrate([autopar.Run(job=tight, out_of_memory=True)])).fits
 
 
-@pytest.mark.parametrize(
-    ("error", "stated", "margin"),
-    [(0.01, None, 0.02), (0.1, None, 0.1), (0.9, None, 0.15), (0.1, 0.03, 0.03)],
-)
-def test_peaks_that_were_hard_to_predict_widen_the_margin_unless_it_is_stated(error, stated, margin):
-    doubtful = autopar.Calibration(device=PLANTED.device, engine="torch", memory_error_after=error)
-    found = autopar.estimate(job_at(8192, {}, **({"memory_margin": stated} if stated else {})), doubtful)
-    assert (
-        found.usable_memory_gib == autopar.estimate(job_at(8192, {}, memory_margin=margin)).usable_memory_gib
-    )
-
-
 def test_stragglers_and_held_gathers_are_learnt_and_carry_over():
     truth = autopar.Calibration(
         device=PLANTED.device, engine="megatron", factors={"straggling": 0.05, "held_gathers": 1.0}
@@ -134,7 +122,7 @@ def test_a_job_names_a_saved_calibration_and_takes_its_errors(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version: 1", "version: 2", "from a later autopar"),
+        ("version: 2", "version: 3", "from a later autopar"),
         ("matmul:", "matmull:", "unknown factor matmull"),
         ("0.8", "-0.8", "must be above 0"),
     ],

@@ -10,9 +10,10 @@ import pytest
 from autopar.config.choices import stated_choices
 from autopar.cost.candidates import Candidates
 from autopar.cost.estimate import price
+from autopar.cost.memory.allocator import allocator_slack
 from autopar.cost.model import costs_of
 from autopar.cost.pipeline import Pipelines
-from autopar.cost.placed import Placed, allocator_slack
+from autopar.cost.placed import Placed
 from autopar.cost.terms import Pricer
 from autopar.errors import InputError
 from autopar.hardware.figures import GIB
@@ -46,15 +47,20 @@ def all_splits(layers, count):
     return [tuple(np.diff([0, *cut, layers]).tolist()) for cut in cuts]
 
 
-def priced_variants(workload, plans, stacks):
-    """[plan, (seconds, GiB)] over every split, with those of the policies by layer that the engine runs."""
-    variants = [
+def variants_of(workload, plans, stacks):
+    """Every split, with those of the policies by layer that the engine runs."""
+    return [
         plan.changed(pp_split=split, recompute=stack)
         for plan in plans
         for split in all_splits(len(plan.recompute), plan.schedule.stages)
         for stack in stacks
         if not pattern_fault(workload, stack, split) and not (plan.ep_overlap and "full" in stack)
     ]
+
+
+def priced_variants(workload, plans, stacks):
+    """[plan, (seconds, GiB)]"""
+    variants = variants_of(workload, plans, stacks)
     pricer = Pricer(workload, {name for stack in stacks for name in stack})
     return np.array([(each.step_time_s, each.peak_memory_gib) for each in Placed.each_of(pricer, variants)])
 
@@ -67,7 +73,7 @@ def uniform_stacks(workload):
 
 def solver_for(workload):
     grid = Grid(workload, default_choices(workload.job))
-    return Solver(grid, Pricer(workload, grid.by_layer.policies))
+    return Solver(grid, Pricer(workload, grid.by_layer.policies), 0.0)
 
 
 def check_at_every_memory(workload, table, layout=0):
@@ -81,7 +87,7 @@ def check_at_every_memory(workload, table, layout=0):
     for limit_gib in np.outer(peaks_gib[is_step], (1 - 1e-7, 1 + 1e-7)).ravel():
         hardware = replace(workload.hardware, memory_bytes=limit_gib * GIB, reserved_bytes=0, memory_margin=0)
         solver, best_s = (
-            Solver(roomy.grid, roomy.pricer.on(hardware)),
+            Solver(roomy.grid, roomy.pricer.on(hardware), 0.0),
             times_s[peaks_gib <= limit_gib].min(initial=np.inf),
         )
         solution, bounds = solver.solve(layout), solver.bounds.tight(np.array([layout]))

@@ -12,19 +12,22 @@ from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.placed import Placed
 from autopar.cost.terms import Pricer
+from autopar.cost.uncertainty.evidence import shipped_evidence
+from autopar.cost.uncertainty.memory import RANGE_SCORE, PeakDistribution
+from autopar.cost.uncertainty.time import device_gaps
 from autopar.errors import AutoparWarning, InputError
 from autopar.hardware.calibration import ADDED, RATES, Calibration, with_factors
-from autopar.hardware.figures import GIB
+from autopar.hardware.figures import GIB, Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
-from autopar.plan.workload import workload_of
+from autopar.plan.workload import Workload, workload_of
 
 Factors = dict[str, np.ndarray]  # each a column, with a row for each trial fit
 
 # Each unknown: the factors that it moves, and how far it may be expected to, in logarithms
 # unless it is added. The first lets a single run move every rate together.
 _TIME: dict[tuple[str, ...], float] = {
-    RATES: 0.3,
+    RATES: 0.2,
     ("matmul", "fp8_matmul"): 0.1,
     ("fp8_matmul",): 0.15,
     ("attention", "tuned_attention"): 0.35,
@@ -33,19 +36,20 @@ _TIME: dict[tuple[str, ...], float] = {
     ("softmax_width",): 0.6,
     ("intra_node",): 0.3,
     ("inter_node",): 0.6,
+    ("gather_share",): 1.0,  # Trainers differ most in how they gather and scatter sharded states.
     ("fabric_decay",): 0.1,
     ("launch_s", "kernel_s"): 1.0,
     ("collective_s",): 1.0,
     ("inter_node_latency_s", "intra_node_latency_s"): 1.5,
     ("contended_hop_s",): 3.0,
-    ("layer_s",): 3.0,
+    ("layer_s",): 2.0,
     ("send_s",): 1.5,
     ("dispatch_s",): 0.8,
     ("count_stall",): 0.5,
     ("exposure",): 0.8,
-    ("dp_exposure",): 2.0,
+    ("dp_exposure",): 1.0,
     ("straggling",): 0.04,
-    ("step_s",): 1.5,
+    ("step_s",): 1.0,
 }
 _MEMORY: dict[tuple[str, ...], float] = {
     ("activations", "logits", "states"): 0.15,
@@ -59,6 +63,12 @@ _FIRST_NOISE, _LEAST_NOISE, _MOST_NOISE = 0.1, 0.015, 0.1  # of a measurement, r
 _STEPS, _NUDGE, _WIDE, _GOOD_FIT = 8, 1e-2, 2.0, 0.05
 _MOST_LIKELY_RATIO = 5
 _MARGIN = 0.03  # by which a run that ran should fit, and one that did not should not
+# Before any run is seen, plans on one cluster are taken to scatter around a fit with these spreads.
+_TIME_SCATTER, _MEMORY_SCATTER = 0.05, 0.03
+# The further a fit has to move the estimates, the less the formulas describe this trainer. So this share of
+# the move is added to the scatter.
+_DISTRUST = 0.3
+_PRIOR_RUNS = 2  # That belief counts as much as this many runs that were held out.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +105,7 @@ def calibrate(runs: Iterable[Run]) -> Calibration:
         raise InputError(f"the runs are of {found}; calibrate each of those alone")
     plans = [plan_of(workload) for workload in workloads]
     device, engine = setups[0]
+    limits_gib = list(map(_bounding_peak_gib, runs, workloads, plans))
 
     def priced(index: int, factors: Factors, of_memory: bool) -> np.ndarray:
         pricer = Pricer(
@@ -110,15 +121,16 @@ def calibrate(runs: Iterable[Run]) -> Calibration:
         if run.peak_memory_gib:
             return found - math.log(run.peak_memory_gib)
         # Unmeasured, a run still shows on which side of the limit it lay.
-        over = found - math.log(max(workloads[index].hardware.usable_bytes / GIB, 1e-9))
-        return np.minimum(over - _MARGIN, 0) if run.out_of_memory else np.maximum(over + _MARGIN, 0)
+        over = found - math.log(limits_gib[index])
+        return np.minimum(over, 0) if run.out_of_memory else np.maximum(over, 0)
 
     timed = [index for index, run in enumerate(runs) if run.step_time_s]
     sized = [index for index, run in enumerate(runs) if run.peak_memory_gib]
     # A share of the device is a natural scale for fixed bytes only where the device is the limit.
     smallest_gib = min((runs[index].peak_memory_gib or 0 for index in sized), default=80.0)
     spreads = _MEMORY | {("fixed_gib",): min(_MEMORY["fixed_gib",], smallest_gib / 10)}
-    time, memory = Fit(_TIME, time_residual, timed), Fit(spreads, memory_residual, list(range(len(runs))))
+    memory = Fit(spreads, memory_residual, list(range(len(runs))))
+    time = Fit(time_priors(workloads[0].hardware), time_residual, timed)
     if timed and not workloads[0].hardware.is_cpu:
         _warn_if_implausible(math.exp(-np.median(time.before)))
     return Calibration(
@@ -126,9 +138,27 @@ def calibrate(runs: Iterable[Run]) -> Calibration:
         engine=engine,
         factors=time.factors(time.best) | memory.factors(memory.best),
         runs=len(runs),
+        time_spread=time.spread(timed, _TIME_SCATTER) if timed else None,
+        memory_spread=memory.spread(sized, _MEMORY_SCATTER) if sized or np.any(memory.before) else None,
         **{f"time_error_{when}": error for when, error in time.errors(timed).items()},
         **{f"memory_error_{when}": error for when, error in memory.errors(sized).items()},
     )
+
+
+def time_priors(hardware: Hardware) -> dict[tuple[str, ...], float]:
+    """A device without measured runs may lie further from its rates."""
+    doubts = (gap.spread for gap in device_gaps(hardware, shipped_evidence()))
+    return _TIME | {RATES: math.hypot(_TIME[RATES], *doubts)}
+
+
+def _bounding_peak_gib(run: Run, workload: Workload, plan: Plan) -> float:
+    """For a run without a measured peak: the least that it took if it failed, or else the most."""
+    usable_gib = max(workload.hardware.usable_bytes / GIB, 1e-9)
+    if not run.out_of_memory:
+        return usable_gib / (1 + _MARGIN)
+    # A plan that was expected to fit by a wide margin, and did not, probably missed by more than a little.
+    peak = PeakDistribution.of(Placed.of(Pricer(workload, plan.recompute), plan))
+    return max(peak.expected_if_too_large_gib() if peak.fit_probability else 0, usable_gib * (1 + _MARGIN))
 
 
 def prices_under(pricer: Pricer, plan: Plan, fits: int, of_memory: bool) -> np.ndarray:
@@ -159,6 +189,7 @@ class Fit:
         self.best, self.noise = np.zeros(len(spreads)), _FIRST_NOISE
         self.before = self.found = self._residuals(self.best[None])[:, 0]
         self.slopes = np.zeros((len(rows), len(spreads)))
+        self._unseen: dict[int, float] = {}
         if not np.any(self.found):
             return
         self._descend()
@@ -227,18 +258,27 @@ class Fit:
             self.best, self.found = best, found
         return gain > 0.1
 
+    def _held_out(self, scored: list[int]) -> np.ndarray:
+        """The residual of each of these rows after a fit without it, which needs other rows."""
+        for row in scored:
+            if row not in self._unseen and len(scored) > 1:
+                without = self.solution(np.array(self.rows) != row)
+                self._unseen[row] = float(self.residual(row, self.columns(without[None]))[0])
+        return np.array([self._unseen[row] for row in scored if row in self._unseen])
+
     def errors(self, scored: list[int]) -> dict[str, float | None]:
-        """Medians before the fit, and after one without the run in question, which needs others."""
-        places = [place for place, row in enumerate(self.rows) if row in scored]
-        if not places:
-            return {"before": None, "after": None}
-        held_out = [
-            self.residual(
-                self.rows[place], self.columns(self.solution(np.arange(len(self.rows)) != place)[None])
-            )[0]
-            for place in places
-        ]
-        before, after = (
-            float(np.median(np.abs(np.expm1(x)))) for x in (self.before[places], np.array(held_out))
-        )
-        return {"before": before, "after": after if len(places) > 1 else None}
+        """Medians before the fit, and after one without the run in question."""
+        residuals = {"before": self.before[np.isin(self.rows, scored)], "after": self._held_out(scored)}
+        return {
+            when: float(np.median(np.abs(np.expm1(found)))) if len(found) else None
+            for when, found in residuals.items()
+        }
+
+    def spread(self, scored: list[int], scatter: float) -> float:
+        """The standard deviation to expect of a new run, from a prior and the errors on held-out runs."""
+        moved = np.abs(self.found - self.before)
+        prior = math.hypot(scatter, _DISTRUST * float(np.median(moved[moved > 0])) if moved.any() else 0.0)
+        unseen = np.abs(self._held_out(scored))
+        # A quantile is taken since the ranges state one, and since one wild run would rule a mean square.
+        seen = float(np.quantile(unseen, 0.8)) / RANGE_SCORE if len(unseen) else 0.0
+        return math.sqrt((_PRIOR_RUNS * prior**2 + len(unseen) * seen**2) / (_PRIOR_RUNS + len(unseen)))

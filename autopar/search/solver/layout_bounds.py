@@ -10,11 +10,12 @@ import numpy as np
 from autopar.cost.candidates import Candidates, repeated
 from autopar.cost.communication.stages import stage_costs
 from autopar.cost.compute.layers import layer_costs
-from autopar.cost.memory.allocator import tensor_limit_bytes
+from autopar.cost.memory.allocator import allocator_slack, tensor_limit_bytes
 from autopar.cost.memory.states import state_costs, states
 from autopar.cost.model import costs_of
 from autopar.cost.part_costs import TOTAL, Costs, least_padded, total_costs
 from autopar.cost.terms import Pricer, take
+from autopar.cost.uncertainty.headroom import Headroom
 from autopar.hardware.collectives import Array
 from autopar.plan.schedules import Schedule
 from autopar.search.grid import LAYOUT_KEYS, Grid
@@ -41,7 +42,8 @@ class Priced:
     """One layout's choices, with their costs and a lower bound on each one's step time."""
 
     candidates: Candidates
-    costs: Costs
+    costs: Costs  # With the headroom, so a plan must fit by these.
+    estimated_costs: Costs
     recomputations: list[Recomputation]
     schedules: Schedule
     bounds_s: np.ndarray  # [recomputation, candidate, schedule]
@@ -58,8 +60,12 @@ class Priced:
 
 
 class LayoutBounds:
-    def __init__(self, grid: Grid, pricer: Pricer) -> None:
-        self.grid, self.pricer, self.limit_bytes = grid, pricer, tensor_limit_bytes(pricer)
+    """Only plans with at least this chance of fitting count as fitting."""
+
+    def __init__(self, grid: Grid, pricer: Pricer, chance: float) -> None:
+        self.grid, self.pricer, self.headroom = grid, pricer, Headroom.for_chance(pricer, chance)
+        reserve_bytes = self.headroom.reserve_bytes / (1 + allocator_slack(pricer))
+        self.limit_bytes = tensor_limit_bytes(pricer) - reserve_bytes
         self._types = tuple(pricer.parts.of_layer.tolist())
         self._priced: dict[int, tuple[Candidates, Costs]] = {}  # By layout, the latest that were needed.
 
@@ -73,7 +79,7 @@ class LayoutBounds:
         columns["micro_batch_size"] = np.minimum(rows_each, max(grid.values("micro_batch_size")))
         least_s = np.full(len(grid.first_of_family), np.inf)
         np.minimum.at(least_s, columns["family"], self._of_layers(Candidates.of(columns))[0])
-        may_fit = self._states[0] <= self.limit_bytes * (1 + TOLERANCE)
+        may_fit = self.headroom.states * self._states[0] <= self.limit_bytes * (1 + TOLERANCE)
         return np.where(may_fit, least_s[grid.families], np.inf) * (1 - TOLERANCE)
 
     def _of_layers(self, candidates: Candidates) -> tuple[np.ndarray, np.ndarray]:
@@ -165,7 +171,9 @@ class LayoutBounds:
         Small micro-batches are priced first, since a larger one never fits where a smaller one does not.
         """
         state_bytes = self._states[1][self.grid.families[owners]] @ self.pricer.parts.totals
-        room_bytes = self.limit_bytes * (1 + TOLERANCE) - state_bytes / candidates.pp_size[:, 0]
+        state_bytes = self.headroom.states * state_bytes / candidates.pp_size[:, 0]
+        least_scale = min(self.headroom.activations, self.headroom.routed, self.headroom.logits)
+        room_bytes = (self.limit_bytes * (1 + TOLERANCE) - state_bytes) / least_scale
         alike = candidates.distinct(key for key in layer_costs.key if key != "micro_batch_size")[1]
         groups = np.unique(owners * len(candidates) + alike, return_inverse=True)[1]
         bands = np.searchsorted(_MICRO_BATCH_BANDS, candidates.micro_batch_size[:, 0])
@@ -249,10 +257,11 @@ class LayoutBounds:
         )
 
     def _bounded(
-        self, pp_size: int, candidates: Candidates, costs: Costs, ways: list[Recomputation]
+        self, pp_size: int, candidates: Candidates, estimated: Costs, ways: list[Recomputation]
     ) -> tuple[Priced, np.ndarray]:
         """For candidates with this pipeline size, of which an engine's rules may leave none."""
         pricer, schedules = self.pricer, self.grid.schedules(pp_size)
+        costs = self.headroom.added_to(pricer, estimated, candidates.ep_size)
         is_legal = self.grid.is_schedulable(candidates, schedules)
         time_s, tensor_bytes = np.full((2, len(ways), *is_legal.shape), np.inf)
         has_host_room = costs.host_bytes <= pricer.hardware.host_memory_bytes
@@ -274,7 +283,7 @@ class LayoutBounds:
                         is_allowed & has_host_room[row], found.time_s, np.inf
                     )
                     tensor_bytes[index, row, option] = np.where(is_allowed, found.tensor_bytes, np.inf)
-        return Priced(candidates, costs, ways, schedules, time_s), tensor_bytes
+        return Priced(candidates, costs, estimated, ways, schedules, time_s), tensor_bytes
 
     def _occupancies(self, schedules: Schedule, option: np.ndarray, micro_batches: np.ndarray) -> np.ndarray:
         """A row for each pair of a schedule and a number of micro-batches."""

@@ -34,11 +34,11 @@ class Solution:
 
 
 class Solver:
-    """`pricer` must have every policy of the grid."""
+    """`pricer` must have every policy of the grid. A plan's chance of fitting must be at least `chance`."""
 
-    def __init__(self, grid: Grid, pricer: Pricer) -> None:
+    def __init__(self, grid: Grid, pricer: Pricer, chance: float) -> None:
         self.grid, self.pricer, self.by_layer = grid, pricer, grid.by_layer
-        self.bounds = LayoutBounds(grid, pricer)
+        self.bounds = LayoutBounds(grid, pricer, chance)
         self.limit_bytes = self.bounds.limit_bytes
         self._types = tuple(pricer.parts.of_layer.tolist())
         self._layerings = {each: self._layering(each) for each in self.by_layer.recomputations}
@@ -138,7 +138,7 @@ class Solver:
     def _solution(self, priced: Priced, candidate: int, schedule: Schedule, staging: Staging) -> Solution:
         names = tuple(self.pricer.policies[index].name for index in staging.policies)
         plan = Plan(**_values(priced, candidate, schedule), pp_split=staging.split, recompute=names)
-        placed = Placed(self.pricer, plan, priced.costs, candidate)
+        placed = Placed(self.pricer, plan, priced.estimated_costs, candidate)
         return Solution(plan, placed.step_time_s, placed.peak_memory_gib)
 
     def _with_all_listed(self, solution: Solution, priced: Priced) -> Solution:

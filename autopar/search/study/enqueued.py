@@ -37,7 +37,7 @@ def best_with(frontier: Frontier, fixed: Mapping[str, Any]) -> Enqueued:
     space = replace(frontier.space, choices=choices)
     if nodes or any(option.name == "dp_size" for option in options):
         space = replace(space, node_counts=(job.cluster.nodes,), fallback_node_counts=())
-    narrowed = Frontier(job, space, 1)
+    narrowed = Frontier(job, space, 1, frontier.chance)
     labels = {name: label for name, label in fixed.items() if name.startswith(OVERRIDES)}
     narrowed.branches = [
         branch

@@ -98,6 +98,7 @@ def pricing_key(frontier: Frontier) -> str:
             "training": job.training.model_dump(mode="json", exclude={*_UNPRICED, *PLAN_KEYS}),
             "others": [job.training.dtypes.frozen_weights, job.data.packing, bool(job.optimizer.momentum)],
             "lengths": workload.lengths and [workload.lengths.fingerprint, pads_to_longest_row(job)],
+            "chance": frontier.chance,
             "inner": {
                 key: repr(values) for key, values in frontier.space.choices.items() if key not in LAYOUT_KEYS
             },

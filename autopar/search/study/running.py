@@ -13,8 +13,9 @@ from autopar.cost.assumptions import warn_of_assumptions
 from autopar.errors import InputError
 from autopar.search.advice import no_fit_error
 from autopar.search.branch import Layout
-from autopar.search.frontier import Frontier, IsTaken
+from autopar.search.frontier import IsTaken
 from autopar.search.result import SearchResult, opt_in_gains, plain_fsdp, ranked, unsupported_axes
+from autopar.search.risk import riskier_plan, safest_frontier
 from autopar.search.space.space import space_of
 from autopar.search.study.family import base_name
 from autopar.search.study.ledger import MOST_DEATHS, DisplacedError, Ledger
@@ -59,7 +60,7 @@ def search(
     if study == "":
         raise InputError("--study is empty; give a name, or leave it out")
     job, guide, location = as_job(job), sampler_source(sampler), None if storage is None else str(storage)
-    frontier = Frontier(job, space_of(job), top)
+    frontier = safest_frontier(job, space_of(job), top)
     warn_of_assumptions(frontier.workload)
     name, priced = base_name(study or default_name(frontier.workload)), 0
     budget = UNGUIDED_TRIALS if trials is None and guide and not exhaustive else trials
@@ -75,7 +76,7 @@ def search(
                             best_s = next((found.step_time_s for found in frontier.best()), None)
                             progress(ledger.finished, best_s, bound_s)
             except DisplacedError as displaced:
-                name, frontier, ledger = displaced.archive, Frontier(job, frontier.space, top), None
+                name, frontier, ledger = displaced.archive, frontier.with_chance(frontier.chance), None
             except KeyboardInterrupt:
                 if ledger is None:
                     raise
@@ -91,6 +92,7 @@ def search(
 def _result(ledger: Ledger, priced: int, lowest_s: float | None) -> SearchResult:
     """`lowest_s` bounds the untried layouts. It is None once none of them can enter the list."""
     frontier, best = ledger.frontier, ledger.frontier.best()
+    riskier = riskier_plan(frontier) if lowest_s is None else None
     return SearchResult(
         study=ledger.study.study_name,
         trials=ledger.finished,
@@ -98,7 +100,9 @@ def _result(ledger: Ledger, priced: int, lowest_s: float | None) -> SearchResult
         optimal=lowest_s is None and frontier.is_exact,
         gap=None if not best else 0.0 if lowest_s is None else max(1 - lowest_s / best[0].step_time_s, 0.0),
         plans=[ranked(found) for found in best],
-        baseline=plain_fsdp(frontier.workload.job),
+        min_fit_probability=frontier.chance,
+        riskier=riskier and ranked(riskier),
+        baseline=plain_fsdp(frontier.workload.job, frontier.chance),
         unsupported=unsupported_axes(frontier.workload),
         opt_in_gains=opt_in_gains(best),
     )

@@ -4,10 +4,8 @@ from contextlib import suppress
 
 from autopar.config.job import Job
 from autopar.errors import InputError, NoPlanFitsError, suggest
-from autopar.hardware.catalog import hardware_of
-from autopar.hardware.figures import GIB
-from autopar.search.frontier import Frontier
 from autopar.search.result import RankedPlan, ranked
+from autopar.search.risk import safest_frontier
 from autopar.search.space.space import space_of
 from autopar.search.study.family import base_name
 from autopar.search.study.ledger import DisplacedError, Ledger
@@ -22,7 +20,7 @@ class StoredStudy:
 
     def __init__(self, job: Job, study: str | None, storage: str | None, top: int = DEFAULT_TOP) -> None:
         self.job, self._study, self._storage = job, study, storage
-        self.frontier = Frontier(job, space_of(job), max(top, DEFAULT_TOP))
+        self.frontier = safest_frontier(job, space_of(job), max(top, DEFAULT_TOP))
         self.name = base_name(study or default_name(self.frontier.workload))
         with quiet_optuna(), database_errors(storage):
             opened = open_storage(storage, self.name)
@@ -35,10 +33,7 @@ class StoredStudy:
             try:
                 ledger = Ledger(opened, self.name, self.frontier)
             except DisplacedError as displaced:
-                self.name, self.frontier = (
-                    displaced.archive,
-                    Frontier(job, space_of(job), max(top, DEFAULT_TOP)),
-                )
+                self.name, self.frontier = displaced.archive, self.frontier.with_chance(self.frontier.chance)
                 ledger = Ledger(open_storage(storage, self.name), self.name, self.frontier)
         self.measurements, self._has_waiting = ledger.measurements, ledger.has_waiting
 
@@ -79,6 +74,5 @@ def stored_plan(job: Job, study: str | None, storage: str | None, rank: int) -> 
 
 
 def _ran_within_limit(plan: MeasuredPlan) -> bool:
-    """A measured peak needs no margin for a calibration's errors."""
-    found, cluster = plan.measurement, plan.job.cluster.model_copy(update={"calibration": None})
-    return found.status == "ok" and (found.peak_memory_gib or 0) * GIB <= hardware_of(cluster).usable_bytes
+    found = plan.measurement
+    return found.status == "ok" and (found.peak_memory_gib or 0) <= plan.estimate.usable_memory_gib

@@ -1,0 +1,74 @@
+"""What the published runs cover, and how far they lay from their estimates.
+
+scripts/fit_errors.py writes evidence.yaml, and docs/accuracy.md gives the method.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from autopar.config.files import read_packaged_yaml
+
+EVIDENCE_PATH = Path(__file__).with_name("evidence.yaml")
+# An engine without enough runs of its own takes those of the engine that is most like it.
+NEAREST_ENGINE = {"torch": "torchtitan", "deepspeed": "transformers"}
+MEMORY_ITEMS = ("states", "activations", "logits", "buffers")
+NORMAL = NormalDist()
+MOST_SCORE = 4.0  # A normal score beyond this counts as certainty.
+
+
+@dataclass(frozen=True)
+class MemoryErrors:
+    """A run's true peak is its estimate plus `deviation` times the weighted sum of its items.
+
+    So all items err together, which overstates the spread a little. In return, a peak at any one level of
+    confidence is a sum over layers, as the exact search needs.
+    """
+
+    weights: tuple[float, ...]  # For each of MEMORY_ITEMS. Fragmentation is a part of each.
+    # The deviation is a mixture of normal distributions, each with a share, mean and standard deviation.
+    mixture: tuple[tuple[float, float, float], ...]
+
+    @cached_property
+    def _quantiles(self) -> tuple[np.ndarray, np.ndarray]:
+        steps = np.linspace(-MOST_SCORE - 1, MOST_SCORE + 1, 81)
+        deviations = np.unique([mean + sd * steps for _, mean, sd in self.mixture])
+        below = (
+            sum(share * NORMAL.cdf((deviation - mean) / sd) for share, mean, sd in self.mixture)
+            for deviation in deviations.tolist()
+        )
+        return np.array([score_of(chance) for chance in below]), deviations
+
+    def deviation(self, score: Any) -> Any:
+        """The deviation that as many runs stay below as a standard normal variable stays below `score`."""
+        return np.interp(score, *self._quantiles)
+
+
+def score_of(chance: float) -> float:
+    """The value that a standard normal variable stays below with this chance."""
+    return NORMAL.inv_cdf(min(max(chance, 1e-9), 1 - 1e-9))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    devices: tuple[str, ...]  # Those that have runs.
+    reach: dict[str, dict[str, float]]  # By engine, the largest value of each feature among its runs.
+    time_spread: float  # The standard deviation of a step time's logarithm, on a source left out of the fit.
+    memory: dict[str, MemoryErrors]  # By engine.
+
+
+@cache
+def shipped_evidence() -> Evidence:
+    stored: dict[str, Any] = read_packaged_yaml(EVIDENCE_PATH)
+    memory = {
+        engine: MemoryErrors(
+            tuple(errors["weights"][item] for item in MEMORY_ITEMS),
+            tuple((part["share"], part["mean"], part["sd"]) for part in errors["mixture"]),
+        )
+        for engine, errors in stored["memory"].items()
+    }
+    return Evidence(tuple(stored["devices"]), stored["reach"], stored["time_spread"], memory)

@@ -1,0 +1,36 @@
+"""How safe a search's plans must be where none is as safe as asked, and what more risk would gain."""
+
+import math
+
+from autopar.config.job import Job
+from autopar.search.frontier import Frontier
+from autopar.search.shortlist import Found
+from autopar.search.space.space import Space
+
+_STEPS = 100  # The likeliest plans are found to within one percent.
+_LEAST_GAIN = 0.005  # Of the step time. A riskier plan that gains less is not worth a line.
+
+
+def safest_frontier(job: Job, space: Space, top: int) -> Frontier:
+    """The job's search. Where no plan is as safe as it asks, a search of the likeliest plans."""
+    asked = Frontier(job, space, top)
+    if asked.chance == 0 or asked.any_plan():
+        return asked
+    reached, missed = 0, math.ceil(asked.chance * _STEPS) if asked.with_chance(0.0).any_plan() else 0
+    while missed - reached > 1:
+        middle = (reached + missed) // 2
+        if asked.with_chance(middle / _STEPS).any_plan():
+            reached = middle
+        else:
+            missed = middle
+    return asked.with_chance(reached / _STEPS)
+
+
+def riskier_plan(frontier: Frontier) -> Found | None:
+    """The fastest of all plans that fit, if it is clearly faster than the search's winner."""
+    best = frontier.best()
+    if not best or frontier.chance == 0:
+        return None
+    limit = frontier.with_chance(0.0, top=1)
+    limit.shortlist.ceiling_s = best[0].step_time_s * (1 - _LEAST_GAIN)
+    return next(iter(limit.settle()), None)
