@@ -73,7 +73,9 @@ def unpacked(unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     weights = np.array(list(PRIOR_WEIGHTS.values())) * np.exp(PRIOR_WIDTH * unknowns[:4])
     mean, odds, other_mean, other_sd = unknowns[4:]
     share = 1 / (1 + 6 * np.exp(-odds))
-    return weights, np.array([[1 - share, 0.5 * mean, 1], [share, 5 * other_mean, 2.5 * np.exp(0.5 * other_sd)]])
+    return weights, np.array(
+        [[1 - share, 0.5 * mean, 1], [share, 5 * other_mean, 2.5 * np.exp(0.5 * other_sd)]]
+    )
 
 
 def chance_below(weights: np.ndarray, mixture: np.ndarray, items: np.ndarray, gib: np.ndarray) -> np.ndarray:
@@ -125,7 +127,9 @@ def evidence_tree(outcomes: list[Outcome], time_spread: float) -> dict[str, Any]
             weights, mixture = fit_memory(own)
             memory[engine] = {
                 "weights": dict(zip(MEMORY_ITEMS, _rounded(weights), strict=True)),
-                "mixture": [dict(zip(("share", "mean", "sd"), _rounded(part), strict=True)) for part in mixture],
+                "mixture": [
+                    dict(zip(("share", "mean", "sd"), _rounded(part), strict=True)) for part in mixture
+                ],
             }
             memory[engine]["mixture"][0]["share"] = round(1 - memory[engine]["mixture"][1]["share"], 6)
     devices = sorted({each.workload.hardware.device for each in outcomes})

@@ -8,7 +8,7 @@ from autopar.config.job import Job
 from autopar.hardware.catalog import catalog_name, hardware_of
 from autopar.launch.time_limit import SAVE_S
 
-_CONFIG_SUFFIXES = {"megatron": ".sh", "torchtitan": ".py"}
+_CONFIG_SUFFIXES = {"megatron": ".sh", "torchtitan": ".py", "transformers": ".py", "deepspeed": ".py"}
 _SRUN = "exec srun --kill-on-bad-exit=1 bash -c"  # only a shell on each node knows that node's rank
 
 
@@ -31,8 +31,10 @@ def slurm_script(job: Job, plan: Path, script: Path) -> str:
     segment = f"\n#SBATCH --segment={together}" * (together > 1)
     if config is None:
         launch = _autopar(job, plan)
+    elif job.engine == "megatron":
+        launch = _megatron(config)
     else:
-        launch = _megatron(config) if job.engine == "megatron" else _torchtitan(job, config)
+        launch = _torchtitan(job, config) if job.engine == "torchtitan" else _trainer(job, config)
     return f"""#!/bin/bash
 #SBATCH --job-name=autopar-{name}
 #SBATCH --nodes={cluster.nodes}{segment}
@@ -76,6 +78,14 @@ def _torchtitan(job: Job, config: Path) -> str:
 export PYTHONPATH={_quoted(config.parent)}"${{PYTHONPATH:+:$PYTHONPATH}}"
 {_torchrun(job)} \\
     -m torchtitan.train --module {config.stem} --config plan "$@"
+"""
+
+
+def _trainer(job: Job, script: Path) -> str:
+    return f"""\
+# Submit it from the environment that has the trainer, and again to resume.
+{_torchrun(job)} \\
+    {_quoted(script)}
 """
 
 

@@ -97,10 +97,9 @@ def _fixes(job: Job) -> Iterator[str]:
     if len(stated) > 1 and not freed and has_a_fit(job, dict.fromkeys(stated)):
         yield f"set all of {', '.join(stated)} to auto"
     free_dp = {key: None for key in stated if key.startswith("accelerator.dp_")}
-    for key, count in _larger_clusters(job):
-        if has_a_fit(job, free_dp | {key: count}):
+    for key, counts in _larger_clusters(job).items():
+        if count := next((count for count in counts if has_a_fit(job, free_dp | {key: count})), None):
             yield f"raise {key} to {count}" + ", and leave dp free" * bool(free_dp)
-            break
     for seq_len in (job.training.seq_len >> step for step in range(1, 5)):
         if seq_len and has_a_fit(job, {"training.seq_len": seq_len}):
             yield f"lower training.seq_len to {seq_len}"
@@ -108,13 +107,14 @@ def _fixes(job: Job) -> Iterator[str]:
     yield from _fine_tuning_fixes(job)
 
 
-def _larger_clusters(job: Job) -> Iterator[tuple[str, int]]:
-    """One machine gets more cards before it gets a second machine."""
+def _larger_clusters(job: Job) -> dict[str, list[int]]:
+    """By key, the counts to try. A single machine may also get more cards."""
     nodes, cards = job.cluster.nodes, job.cluster.devices_per_node
-    if nodes == 1:
-        yield from (("cluster.devices_per_node", more) for more in _CARDS_IN_A_MACHINE if more > cards)
-    larger = (nodes << step for step in range(1, _DOUBLINGS + 1))
-    yield from (("cluster.nodes", more) for more in larger if more * cards <= MAX_DEVICES)
+    doubled = (nodes << step for step in range(1, _DOUBLINGS + 1))
+    return {
+        "cluster.devices_per_node": [more for more in _CARDS_IN_A_MACHINE if more > cards and nodes == 1],
+        "cluster.nodes": [more for more in doubled if more * cards <= MAX_DEVICES],
+    }
 
 
 def _fine_tuning_fixes(job: Job) -> Iterator[str]:

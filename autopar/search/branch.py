@@ -24,7 +24,9 @@ _RAISED_AT_ONCE = {QUICK: 2048, BY_FAMILY: 256}
 
 
 class Branch:
-    def __init__(self, variation: Variation, workload: Workload, space: Space, pricer: Pricer, chance: float) -> None:
+    def __init__(
+        self, variation: Variation, workload: Workload, space: Space, pricer: Pricer, chance: float
+    ) -> None:
         self.variation, self.workload, self.space, self.pricer = variation, workload, space, pricer
         self.chance = chance  # The least chance of fitting that a plan must have.
         self.prefix = (workload.hardware.nodes, variation.number)

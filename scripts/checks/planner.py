@@ -108,6 +108,8 @@ def export_faults(job: autopar.Job, folder: Path) -> list[str] | None:
         plan = _in_one_spelling(ranked.job)
         try:
             (folder / "export").write_text(export_job(ranked.job, job.engine).text)
+            if job.engine in ("transformers", "deepspeed"):  # No import reads their scripts.
+                continue
             read = _in_one_spelling(read_job(folder / "export").job)
         except autopar.InputError as error:
             faults.append(f"{plan}: {error}")
@@ -164,7 +166,7 @@ def main() -> int:
         folder = Path(name)
         searched = partial(random_job, folder=folder, is_small=True, engines=options.engines)
         faults = run("search", options.jobs, searched, search_faults)
-        for engine in ("megatron", "torchtitan"):
+        for engine in ("megatron", "torchtitan", "transformers", "deepspeed"):
             job_of = partial(exportable_job, folder=folder, engine=engine)
             faults += run(engine, options.exports, job_of, partial(export_faults, folder=folder))
     return int(faults > 0)

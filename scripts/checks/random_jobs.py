@@ -92,7 +92,10 @@ def exportable_job(seed: int, folder: Path, engine: str) -> autopar.Job:
     tree["training"]["seq_len"] += source.choice([0, 0, 4])  # Then only some degrees divide it.
     if source.random() < 0.5:
         tree["optimizer"] |= {"weight_decay": 0.1, "no_decay": ["norm", "bias"]}
-    tree["accelerator"] |= source.choice([{}, {}, {"pp_size": [2, 4]}, {"tp_size": [2, 4]}])
+    if engine in ("megatron", "torchtitan"):
+        tree["accelerator"] |= source.choice([{}, {}, {"pp_size": [2, 4]}, {"tp_size": [2, 4]}])
+    elif tree["training"].get("precision") == "fp8":
+        tree["training"]["precision"] = "bf16"
     return autopar.load_job(tree)
 
 

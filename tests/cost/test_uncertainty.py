@@ -13,7 +13,7 @@ LONG = {"seq_len": 8192, "global_batch_size": 64}
 
 def filled_to(stated, share):
     """The job on a device of whose usable memory its estimate takes this share."""
-    peak_gib = autopar.estimate(stated).peak_memory_gib
+    peak_gib = autopar.estimate(with_values(stated, {"cluster.memory_gib": 1})).peak_memory_gib  # No cache.
     return with_values(stated, {"cluster.memory_gib": peak_gib / share + 1.5, "cluster.memory_margin": 0})
 
 
@@ -41,7 +41,8 @@ def test_the_chance_falls_as_the_device_fills(engine):
 
 def test_a_device_full_of_states_is_safer_than_one_full_of_activations():
     states, activations = (
-        job(WIDE, training={"seq_len": length}, accelerator={"zero_stage": 0}) for length in (128, 65536)
+        job(WIDE, training={"seq_len": length}, accelerator={"zero_stage": 0}, engine="megatron")
+        for length in (128, 65536)
     )
     assert chance(filled_to(states, 0.9)) > chance(filled_to(activations, 0.9)) + 0.05
 
@@ -49,7 +50,8 @@ def test_a_device_full_of_states_is_safer_than_one_full_of_activations():
 def test_routing_is_a_risk_only_under_ep():
     moe = tiny("qwen3_moe", hidden_size=1024, moe_intermediate_size=2048, num_hidden_layers=8)
     local, routed = (
-        autopar.estimate(job(moe, training={"seq_len": 32768}, accelerator={"ep_size": size})) for size in (1, 2)
+        autopar.estimate(job(moe, training={"seq_len": 32768}, accelerator={"ep_size": size}))
+        for size in (1, 2)
     )
     assert routed.peak_memory_range_gib[1] / routed.peak_memory_gib > (
         1.01 * local.peak_memory_range_gib[1] / local.peak_memory_gib
@@ -71,9 +73,11 @@ def test_one_failed_launch_rules_out_its_neighbours_but_not_small_plans(engine):
 
 
 def test_a_launch_narrows_the_ranges_and_frees_the_headroom():
-    stated = filled_to(job(WIDE, training=LONG, engine="megatron"), 0.88)
+    stated = filled_to(job(WIDE, training=LONG, engine="megatron"), 0.86)
     before = autopar.estimate(stated)
-    run = autopar.Run(job=stated, step_time_s=1.05 * before.step_time_s, peak_memory_gib=before.peak_memory_gib)
+    run = autopar.Run(
+        job=stated, step_time_s=1.05 * before.step_time_s, peak_memory_gib=before.peak_memory_gib
+    )
     after = autopar.estimate(stated, autopar.calibrate([run]))
     assert width(after.step_time_range_s) < width(before.step_time_range_s)
     assert width(after.peak_memory_range_gib) < width(before.peak_memory_range_gib)
@@ -89,7 +93,7 @@ def test_a_calibration_without_spreads_takes_them_from_its_errors():
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"cluster.device": "mi300x"}, "mi300x has no measured run, and its efficiencies are borrowed"),
+        ({"cluster.device": "mi300x"}, "mi300x-192gb has no measured run, and its efficiencies are borrowed"),
         ({"engine": "torch"}, "engine torch has no measured run"),
         ({"training.seq_len": 1 << 21}, "no published run of megatron has seq_len above"),
     ],

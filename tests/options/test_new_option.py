@@ -98,7 +98,7 @@ def check(folder):
     alone = [with_values(free, {f"accelerator.{name}": best}) for name, best in BEST.items()]
     assert len({autopar.project_codegen_spec(each).signature for each in (free, *alone)}) == len(alone) + 1
 
-    for target in EXPORTERS:
+    for target in EXPORTERS.keys() - {"axolotl"}:  # It refuses this job's fp32 master weights.
         export_job(free, target)
         for name, each in zip(PLANTED, alone, strict=True):
             with pytest.raises(autopar.InputError, match=f"accelerator.{name}"):

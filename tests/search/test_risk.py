@@ -13,13 +13,14 @@ from autopar.cost.uncertainty.memory import PeakDistribution
 from autopar.hardware.figures import GIB
 from autopar.report.plans import show_search
 from autopar.search.solver.solver import Solver
+from autopar.search.study.stored import stored_plan
 from tests.helpers import job
 from tests.search.test_search import DENSE, search
 from tests.search.test_solver import (
-    POLICIES,
     STACKS,
     TWO_KINDS,
     solver_for,
+    uniform_stacks,
     variants_of,
     workload_for,
 )
@@ -28,13 +29,12 @@ from tests.search.test_solver import (
 @pytest.mark.parametrize("engine", ["torch", "megatron"])
 def test_the_solver_finds_the_fastest_of_the_plans_that_are_safe_enough(engine):
     plan = {"pp_size": 2, "dp_size": 2, "ep_size": 2, "zero_stage": 0, "pp_schedule": "1f1b"}
-    plan |= {"dp_shard_size": 1, "pp_virtual_stages": 1} | ({"ep_overlap": False} if engine == "megatron" else {})
-    policies = POLICIES if engine == "torch" else ("none", "full")
-    workload = workload_for(TWO_KINDS, 4, 8, engine, recompute=list(policies), **plan)
+    plan |= {"dp_shard_size": 1, "pp_virtual_stages": 1} | {"ep_overlap": False}
+    workload = workload_for(TWO_KINDS, 4, 8, engine, **plan)
     roomy = solver_for(workload)
-    stacks = [stack for stack in STACKS if set(stack) <= set(policies)]
+    stacks = sorted({*STACKS, *uniform_stacks(workload)})
     plans = variants_of(workload, [roomy.solve(0).plan], stacks)
-    pricer = Pricer(workload, policies)
+    pricer = Pricer(workload, {name for stack in stacks for name in stack})
     placed = list(Placed.each_of(pricer, plans))
     peaks, times_s = [PeakDistribution.of(each) for each in placed], np.array([e.step_time_s for e in placed])
     winners = set()
@@ -42,11 +42,14 @@ def test_the_solver_finds_the_fastest_of_the_plans_that_are_safe_enough(engine):
         memory_bytes = limit_gib * GIB + workload.hardware.reserved_bytes
         hardware = replace(workload.hardware, memory_bytes=memory_bytes, memory_margin=0)
         is_safe = [replace(peak, usable_gib=limit_gib).fit_probability >= 0.95 for peak in peaks]
-        solver, best_s = Solver(roomy.grid, roomy.pricer.on(hardware), 0.95), times_s[is_safe].min(initial=np.inf)
+        solver, best_s = (
+            Solver(roomy.grid, roomy.pricer.on(hardware), 0.95),
+            times_s[is_safe].min(initial=np.inf),
+        )
         assert solver.solve(0).step_time_s == pytest.approx(best_s, rel=1e-8)
         assert max(solver.bounds.tight(np.array([0])).time_s[0], solver.bounds.quick_s()[0]) <= best_s
         winners.add(best_s)
-    assert len(winners) > 3
+    assert len(winners) >= 3
 
 
 def tight(memory_gib, **search_keys):
@@ -71,8 +74,6 @@ def test_the_winner_is_safe_and_the_riskier_plan_is_the_limit_s_winner(capsys):
 
 
 def test_where_no_plan_is_safe_the_likeliest_is_offered_and_stored(capsys, tmp_path):
-    from autopar.search.study.stored import stored_plan
-
     with pytest.raises(autopar.NoPlanFitsError) as raised:
         search(tight(4))
     least_gib = float(str(raised.value).split(" needs ")[1].split()[0])

@@ -6,6 +6,7 @@ import pytest
 
 import autopar
 from autopar.config.loading import with_values
+from autopar.cost.calibration.runs import read_runs
 from autopar.data.epochs import steps_of
 from autopar.errors import InputError
 from autopar.launch.starting import run_ranks
@@ -69,6 +70,10 @@ def test_a_run_by_epochs_warms_up_validates_and_continues(tmp_path, capfd):
     assert rows[0]["lr"] < rows[2]["lr"] == made.optimizer.lr
     epoch_tokens = autopar.estimate(made).useful_tokens_per_s * autopar.estimate(made).epoch_hours * 3600
     assert [sum(row["tokens"] for row in part) for part in (rows[:4], rows[4:])] == [round(epoch_tokens)] * 2
+    (logged,) = read_runs(made, tmp_path / "out")
+    assert logged.job == made and logged.peak_memory_gib
+    with pytest.raises(InputError, match="data cannot be read here"):
+        read_runs(with_values(made, {"data.path": str(tmp_path / "absent")}), tmp_path / "out")
     with pytest.raises(InputError, match="belongs to another run"):
         train(with_values(made, {"training.epochs": 3, "data.validation_fraction": 0.1}))
 

@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from autopar.config.files import parse_yaml, read_bytes
@@ -38,6 +38,7 @@ _UNITS: dict[str, tuple[tuple[str, float], ...]] = {
 }
 _BLANKS = ("", "-", "na", "n/a", "#n/a", "nan", "null")
 _RAN, _OUT_OF_MEMORY, _FAILED = ("ok", ""), ("oom", "out_of_memory"), ("crash", "hang", "failed", "error")
+_NEARLY_LONGEST = 0.98
 _WARM_UP_STEPS = 2  # of a log that does not mark them
 
 
@@ -74,7 +75,7 @@ def _logged_run(job: Job, text: str, path: Path) -> Run:
             row = {} if number == len(lines) else None  # a kill may have cut the last one short
         if not isinstance(row, dict):
             raise InputError(f"{path}, line {number} is not a JSON object; correct or delete it")
-        for key in (*MEASUREMENTS, "data_time_s"):
+        for key in (*MEASUREMENTS, "data_time_s", "tokens", "longest_row"):
             if row.get(key) is not None and not _is_figure(row[key]):
                 raise InputError(f"{path}, line {number}: {key} is {row[key]!r}; expected a number from 0")
         if row.get("step_time_s"):
@@ -92,10 +93,22 @@ def _logged_run(job: Job, text: str, path: Path) -> Run:
                 f"{path} is of steps of {logged:,} tokens, and the job's have {tokens:,}; "
                 "give the job that was trained"
             )
+    peak_gib = max(row.get("peak_memory_gib") or 0 for row in rows) or None
+    longest = max(row.get("longest_row") or 0 for row in rows)
+    if not longest:  # Such a log is from before micro-batches were padded to their longest row.
+        job = with_values(job, {"data": {"packing": job.data.packing}})
+    lengths = workload_of(job).lengths
+    if lengths is None and any(row.get("tokens") not in (None, tokens) for row in steady):
+        raise InputError(
+            f"{path} is of rows that are shorter than training.seq_len, and the job's data cannot be read "
+            "here; calibrate where it can, or use `autopar measure`"
+        )
+    # A price is of the mean step, which long rows skew, and of the memory that the longest row takes.
+    has_met_longest = lengths is None or longest >= _NEARLY_LONGEST * lengths.longest
     return Run(
         job=job,
-        step_time_s=median(row["step_time_s"] for row in steady),
-        peak_memory_gib=max(row.get("peak_memory_gib") or 0 for row in rows) or None,
+        step_time_s=(mean if lengths else median)(row["step_time_s"] for row in steady),
+        peak_memory_gib=peak_gib if has_met_longest else None,
     )
 
 

@@ -4,7 +4,7 @@ scripts/fit_errors.py writes evidence.yaml, and docs/accuracy.md gives the metho
 """
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, lru_cache
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -19,6 +19,7 @@ NEAREST_ENGINE = {"torch": "torchtitan", "deepspeed": "transformers"}
 MEMORY_ITEMS = ("states", "activations", "logits", "buffers")
 NORMAL = NormalDist()
 MOST_SCORE = 4.0  # A normal score beyond this counts as certainty.
+Mixture = tuple[tuple[float, float, float], ...]  # Each normal part's share, mean and standard deviation.
 
 
 @dataclass(frozen=True)
@@ -30,22 +31,23 @@ class MemoryErrors:
     """
 
     weights: tuple[float, ...]  # For each of MEMORY_ITEMS. Fragmentation is a part of each.
-    # The deviation is a mixture of normal distributions, each with a share, mean and standard deviation.
-    mixture: tuple[tuple[float, float, float], ...]
-
-    @cached_property
-    def _quantiles(self) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.linspace(-MOST_SCORE - 1, MOST_SCORE + 1, 81)
-        deviations = np.unique([mean + sd * steps for _, mean, sd in self.mixture])
-        below = (
-            sum(share * NORMAL.cdf((deviation - mean) / sd) for share, mean, sd in self.mixture)
-            for deviation in deviations.tolist()
-        )
-        return np.array([score_of(chance) for chance in below]), deviations
+    mixture: Mixture  # The deviation's distribution.
 
     def deviation(self, score: Any) -> Any:
         """The deviation that as many runs stay below as a standard normal variable stays below `score`."""
-        return np.interp(score, *self._quantiles)
+        return np.interp(score, *_quantiles(self.mixture))
+
+
+@lru_cache(maxsize=16)
+def _quantiles(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+    """Deviations that span every part of the mixture, and before them the normal score of each."""
+    steps = np.linspace(-MOST_SCORE - 1, MOST_SCORE + 1, 81)
+    deviations = np.unique([mean + sd * steps for _, mean, sd in mixture])
+    below = (
+        sum(share * NORMAL.cdf((deviation - mean) / sd) for share, mean, sd in mixture)
+        for deviation in deviations.tolist()
+    )
+    return np.array([score_of(chance) for chance in below]), deviations
 
 
 def score_of(chance: float) -> float:

@@ -24,8 +24,10 @@ _LEAST_SCALE = 0.05
 def memory_errors(pricer: Pricer) -> MemoryErrors:
     if spread := pricer.hardware.memory_spread:
         return MemoryErrors(tuple(spread * weight for weight in _CALIBRATED_WEIGHTS), _CALIBRATED_MIXTURE)
-    known, engine = shipped_evidence().memory, pricer.workload.engine.name
-    return known.get(engine) or known[NEAREST_ENGINE[engine]]
+    known, engine = shipped_evidence().memory, pricer.workload.engine
+    errors = known.get(engine.name) or known[NEAREST_ENGINE[engine.name]]
+    # The mixture's second part is of trainers that differ from the engine as priced, which our own cannot.
+    return errors if engine.is_external else replace(errors, mixture=((1.0, *errors.mixture[0][1:]),))
 
 
 @dataclass(frozen=True)
