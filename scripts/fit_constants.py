@@ -140,9 +140,13 @@ def _under(row: Row, factors: Factors) -> np.ndarray:
     return residuals(row, values_of(factors), len(next(iter(factors.values()))))
 
 
-def fit(rows: list[Row]) -> Factors:
+def fitted(rows: list[Row]) -> Fit:
     spreads = {names: prior.spread for names, prior in PRIORS.items()}
-    found = Fit(spreads, lambda index, factors: _under(rows[index], factors), list(range(len(rows))))
+    return Fit(spreads, lambda index, factors: _under(rows[index], factors), list(range(len(rows))))
+
+
+def fit(rows: list[Row]) -> Factors:
+    found = fitted(rows)
     best = values_of(found.columns(found.best[None]))
     for names, prior in PRIORS.items():
         print(f"{best[names[0]].item():9.3g}  (prior {prior.value:7.3g})  {', '.join(names)}")

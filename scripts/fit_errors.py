@@ -1,144 +1,177 @@
-"""Fit the shipped errors to tables of measured runs: fit_errors.py FOLDER [PLOT.svg]
+"""Fit the shipped errors to tables of measured runs: fit_errors.py FOLDER PLOT.svg
 
-Writes autopar/cost/uncertainty/evidence.yaml. Then it leaves each source out in turn, and prints how many of
-its runs lie within the stated ranges. The plot sets the predicted chance against the share that ran.
+Writes autopar/cost/uncertainty/evidence.yaml. It also leaves each source out in turn, prints how many of its
+runs then lie within the stated ranges, and plots the predicted chance against the share that ran.
 Run it after scripts/fit_constants.py; docs/accuracy.md describes the tables.
 """
 
-import csv
+import math
+import sys
+import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.stats import norm
+from scipy.optimize import brentq
 
-from autopar.cost.placed import Placed
-from autopar.cost.terms import Pricer
-from autopar.cost.uncertainty.evidence import MEMORY_ITEMS
-from autopar.cost.uncertainty.headroom import NO_HEADROOM, Headroom
-from autopar.cost.uncertainty.memory import needed_bytes
-from autopar.cost.uncertainty.time import features_of
-from autopar.hardware.figures import GIB
-from autopar.plan.plan import Plan
-from autopar.plan.resolving import plan_of
-from autopar.plan.workload import Workload, workload_of
-from scripts.measured_runs import Cells, job_of
+import autopar
+from autopar.config.files import dump_yaml, write_atomically
+from autopar.cost.uncertainty.evidence import EVIDENCE_PATH, MEMORY_ITEMS, Evidence, shipped_evidence
+from autopar.cost.uncertainty.memory import RANGE_SCORE
+from autopar.cost.uncertainty.time import features_of, gaps_of
+from scripts import fit_constants
+from scripts.measured_runs import UNTYPICAL, run_of
+from scripts.memory_errors import LEAST_PEAKS, Outcome, chance_below, fit_memory, read_outcomes
+from scripts.plot_chances import plot
 
-# What one standard deviation of each item is taken to be before any run is seen, as a share of the item.
-PRIOR_WEIGHTS = {"states": 0.02, "activations": 0.06, "logits": 0.1, "buffers": 0.1}
-PRIOR_WIDTH = 0.5  # Of their logarithms.
-MOST_WEIGHT = 10  # A source counts as at most this many runs, since its runs share their errors.
-LEAST_PEAKS = 10  # An engine with fewer measured peaks takes another's errors.
+_HEADER = "# scripts/fit_errors.py writes this file from published runs. evidence.py says what it means.\n"
+
+
+def _grouped(outcomes: list[Outcome], key: Any) -> dict[str, list[Outcome]]:
+    groups = defaultdict(list)
+    for each in outcomes:
+        groups[key(each)].append(each)
+    return dict(sorted(groups.items()))
+
+
+def _by_engine(outcomes: list[Outcome]) -> dict[str, list[Outcome]]:
+    return _grouped(outcomes, lambda each: each.workload.engine.name)
+
+
+def _has_enough_peaks(outcomes: list[Outcome]) -> bool:
+    return sum(each.excess is not None for each in outcomes) >= LEAST_PEAKS
+
+
+def coverage_of(outcomes: list[Outcome]) -> Evidence:
+    """The devices and the plans that these runs cover, without their errors."""
+    reach = {}
+    for engine, own in _by_engine(outcomes).items():
+        features = [features_of(each.workload, each.plan) for each in own if each.has_run]
+        reach[engine] = {name: max(each[name] for each in features) for name in features[0]}
+    return Evidence(tuple(sorted({each.workload.hardware.device for each in outcomes})), reach, 0.0, {})
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One run: what was measured, and its estimate's items in GiB."""
+class LeftOut:
+    """One source's step times, priced with constants and evidence that know nothing of it."""
 
-    source: str
-    cells: Cells
-    workload: Workload
-    plan: Plan
-    items: np.ndarray
-    excess: float | None  # Of the measured peak over the estimate.
-    room: float  # Between the estimate and the usable memory.
+    errors: np.ndarray  # In logarithms.
+    gap_spreads: np.ndarray
 
-    @property
-    def has_run(self) -> bool:
-        return self.cells["status"] == "ok"
+    def share_within(self, time_spread: float) -> float:
+        return float(np.mean(np.abs(self.errors) <= RANGE_SCORE * np.hypot(time_spread, self.gap_spreads)))
 
 
-def outcome_of(source: str, cells: Cells, folder: Path) -> Outcome:
-    workload = workload_of(job_of(cells, folder))
-    plan = plan_of(workload)
-    placed = Placed.of(Pricer(workload, plan.recompute), plan)
-    peak = needed_bytes(placed, NO_HEADROOM)[0] / GIB
-    nudged = 1 + 0.01 * np.eye(len(MEMORY_ITEMS))
-    items = (needed_bytes(placed, Headroom(*nudged, routed=nudged[1]), len(nudged)) / GIB - peak) / 0.01
-    # An allocator with room to spare reserves more than it needs, so the live tensors tell more.
-    if cells.get("peak_allocated_gib"):
-        excess = peak * (float(cells["peak_allocated_gib"]) * GIB / placed.tensor_bytes.max() - 1)
-    elif cells.get("peak_memory_gib"):
-        excess = peak * (float(cells["peak_memory_gib"]) / placed.peak_memory_gib - 1)
-    else:
-        excess = None
-    return Outcome(source, cells, workload, plan, items, excess, workload.hardware.usable_bytes / GIB - peak)
+def left_out_times(outcomes: list[Outcome], folder: Path) -> Iterator[tuple[str, LeftOut]]:
+    rows = fit_constants.read_rows(folder)
+    found = fit_constants.fitted(rows)
+    for source, own in _grouped(outcomes, lambda each: each.source).items():
+        without = found.solution(np.array([row.source != source for row in rows]))
+        values = fit_constants.values_of(found.columns(without[None]))
+        evidence, errors, spreads = coverage_of([e for e in outcomes if e.source != source]), [], []
+        for each in (each for each in own if each.cells["step_time_s"]):
+            row = fit_constants.Row(source, "", each.workload, each.plan, float(each.cells["step_time_s"]))
+            errors.append(fit_constants.residuals(row, values, 1)[0])
+            gaps = gaps_of(each.workload, each.plan, each.workload.hardware, evidence)
+            spreads.append(math.hypot(*(gap.spread for gap in gaps)))
+        yield source, LeftOut(np.array(errors), np.array(spreads))
 
 
-def unpacked(unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weights, and a mixture of two: trainers that are as priced, and those that differ."""
-    weights = np.array(list(PRIOR_WEIGHTS.values())) * np.exp(PRIOR_WIDTH * unknowns[:4])
-    mean, odds, other_mean, other_sd = unknowns[4:]
-    share = 1 / (1 + 6 * np.exp(-odds))
-    return weights, np.array(
-        [[1 - share, 0.5 * mean, 1], [share, 5 * other_mean, 2.5 * np.exp(0.5 * other_sd)]]
-    )
+def time_spread_of(sources: dict[str, LeftOut]) -> float:
+    """The spread at which four in five runs of an average source lie within the range."""
+    return brentq(lambda s: np.mean([each.share_within(s) for each in sources.values()]) - 0.8, 0.0, 2.0)
 
 
-def chance_below(weights: np.ndarray, mixture: np.ndarray, items: np.ndarray, gib: np.ndarray) -> np.ndarray:
-    shares, means, sds = mixture.T
-    return norm.cdf((gib / (items @ weights))[:, None], means, sds) @ shares
+def memory_tree(outcomes: list[Outcome]) -> dict[str, Any]:
+    weights, mixture = (np.round(figures, 3).tolist() for figures in fit_memory(outcomes))
+    mixture[0][0] = round(1 - mixture[1][0], 3)
+    return {
+        "weights": dict(zip(MEMORY_ITEMS, weights, strict=True)),
+        "mixture": [dict(zip(("share", "mean", "sd"), part, strict=True)) for part in mixture],
+    }
 
 
-def fit_memory(outcomes: list[Outcome]) -> tuple[np.ndarray, np.ndarray]:
-    """The most probable errors. A run without a peak shows only on which side of the limit it lay."""
-    items, room = np.array([each.items for each in outcomes]), np.array([each.room for each in outcomes])
-    excess = np.array([np.nan if each.excess is None else each.excess for each in outcomes])
-    has_run, sources = np.array([each.has_run for each in outcomes]), np.array([e.source for e in outcomes])
-    is_measured = ~np.isnan(excess)
-    # A trainer that ran far past the estimate saves memory in some way that no other user can count on.
-    room = np.where(has_run, np.maximum(room, 0), room)
-
-    def loss(unknowns: np.ndarray) -> float:
-        weights, mixture = unpacked(unknowns)
-        shares, means, sds = mixture.T
-        unit = (items @ weights)[:, None]
-        density = norm.logpdf(np.nan_to_num(excess)[:, None] / unit, means, sds) - np.log(unit)
-        side = norm.logcdf(np.where(has_run, 1, -1)[:, None] * (room[:, None] / unit - means) / sds)
-        # No one run may rule the fit: a table may state it wrongly.
-        by_run = np.logaddexp(np.where(is_measured[:, None], density, side), np.log(1e-4))
-        total = 0.0
-        for source in np.unique(sources):  # All of a source's runs come from one part of the mixture.
-            own = sources == source
-            counted = min(1, MOST_WEIGHT / max((is_measured | ~has_run)[own].sum(), 1))
-            total += np.logaddexp.reduce(np.log(shares) + counted * by_run[own].sum(0))
-        return float(unknowns @ unknowns / 2 - total)
-
-    starts = (np.append(np.zeros(6), [sign, 0]) for sign in (-1, 0, 1))
-    return unpacked(min((minimize(loss, start) for start in starts), key=lambda found: found.fun).x)
+def left_out_chances(outcomes: list[Outcome], source: str) -> Iterator[tuple[Outcome, float, float | None]]:
+    """Each run of the source, its chance of fitting, and the predicted chance of a peak below its own."""
+    others = [each for each in outcomes if each.source != source]
+    for engine, own in _by_engine([each for each in outcomes if each.source == source]).items():
+        alike = _by_engine(others).get(engine, [])
+        errors = fit_memory(alike if _has_enough_peaks(alike) else others)
+        for each in own:
+            sizes = np.array([each.room, each.excess or 0.0])
+            chance, below = chance_below(*errors, np.array([each.items] * 2), sizes).tolist()
+            yield each, chance, None if each.excess is None else below
 
 
-def _rounded(values: Any) -> Any:
-    return [float(f"{value:.3g}") for value in values]
+def calibrated_estimates(own: list[Outcome], folder: Path) -> Iterator[tuple[Outcome, autopar.Estimate]]:
+    """The test runs of those setups that have runs to calibrate on."""
+    for runs in _grouped(own, lambda each: each.cells["setup"]).values():
+        if fitted := [run_of(each.cells, folder) for each in runs if each.cells["role"] == "fit"]:
+            calibration = autopar.calibrate(fitted)
+            for each in (each for each in runs if each.cells["role"] == "test"):
+                yield each, autopar.estimate(each.workload.job, calibration)
 
 
-def evidence_tree(outcomes: list[Outcome], time_spread: float) -> dict[str, Any]:
-    by_engine: dict[str, list[Outcome]] = defaultdict(list)
-    for each in outcomes:
-        by_engine[each.workload.engine.name].append(each)
-    reach, memory = {}, {}
-    for engine, own in sorted(by_engine.items()):
-        features = [features_of(each.workload, each.plan) for each in own if each.has_run]
-        reach[engine] = {name: max(each[name] for each in features) for name in features[0]}
-        if sum(each.excess is not None for each in own) >= LEAST_PEAKS:
-            weights, mixture = fit_memory(own)
-            memory[engine] = {
-                "weights": dict(zip(MEMORY_ITEMS, _rounded(weights), strict=True)),
-                "mixture": [
-                    dict(zip(("share", "mean", "sd"), _rounded(part), strict=True)) for part in mixture
-                ],
-            }
-            memory[engine]["mixture"][0]["share"] = round(1 - memory[engine]["mixture"][1]["share"], 6)
-    devices = sorted({each.workload.hardware.device for each in outcomes})
-    return {"devices": devices, "time_spread": round(time_spread, 3), "reach": reach, "memory": memory}
+def _is_within(cell: str, bounds: tuple[float, float]) -> bool:
+    return bounds[0] <= float(cell) <= bounds[1]
 
 
-def read_outcomes(folder: Path) -> list[Outcome]:
-    return [
-        outcome_of(table.stem, cells, folder)
-        for table in sorted(folder.glob("*.csv"))
-        for cells in csv.DictReader(table.read_text().splitlines())
-    ]
+def report(outcomes: list[Outcome], times: dict[str, LeftOut], folder: Path, plot_path: Path) -> None:
+    """A source that has runs to calibrate on is judged with its calibration, as a user would have it."""
+    chances: dict[str, list[tuple[float, bool]]] = defaultdict(list)
+    pooled = np.zeros((2, 2))  # [time or memory, runs within the range or all runs]
+    print(f"{'source':18}time in range  uncalibrated  memory in range")
+    for source, own in _grouped(outcomes, lambda each: each.source).items():
+        others = {name: each for name, each in times.items() if name not in (source, *UNTYPICAL)}
+        alone, count = times[source].share_within(time_spread_of(others)), len(times[source].errors)
+        left_out, fitted = list(left_out_chances(outcomes, source)), list(calibrated_estimates(own, folder))
+        in_time, in_memory = (
+            [alone] * count,
+            [0.1 <= below <= 0.9 for *_, below in left_out if below is not None],
+        )
+        if fitted:
+            in_time, in_memory = (
+                [
+                    _is_within(each.cells[key], getattr(found, name))
+                    for each, found in fitted
+                    if each.cells.get(key)
+                ]
+                for key, name in (
+                    ("step_time_s", "step_time_range_s"),
+                    ("peak_memory_gib", "peak_memory_range_gib"),
+                )
+            )
+        pooled += [[sum(in_time), len(in_time)], [sum(in_memory), len(in_memory)]]
+        memory = f"{np.mean(in_memory):17.0%}" if in_memory else ""
+        print(f"{source:18}{np.mean(in_time):13.0%}{alone:14.0%}{memory}")
+        if not all(each.has_run for each in own):  # A source that publishes no failure says nothing here.
+            shipped = ((autopar.estimate(each.workload.job).fit_probability, each.has_run) for each in own)
+            chances["as shipped"] += shipped
+            chances["source left out"] += ((chance, each.has_run) for each, chance, _ in left_out)
+            chances["calibrated"] += ((found.fit_probability, each.has_run) for each, found in fitted)
+    print(f"{'all runs':18}{pooled[0, 0] / pooled[0, 1]:13.0%}{'':14}{pooled[1, 0] / pooled[1, 1]:17.0%}")
+    write_atomically(plot_path, plot(chances))
+
+
+def main(folder: Path, plot_path: Path) -> None:
+    outcomes = read_outcomes(folder)
+    times, covered = dict(left_out_times(outcomes, folder)), coverage_of(outcomes)
+    tree = {
+        "devices": list(covered.devices),
+        "time_spread": round(time_spread_of({k: v for k, v in times.items() if k not in UNTYPICAL}), 3),
+        "reach": covered.reach,
+        "memory": {
+            name: memory_tree(own) for name, own in _by_engine(outcomes).items() if _has_enough_peaks(own)
+        },
+    }
+    write_atomically(EVIDENCE_PATH, _HEADER + dump_yaml(tree))
+    shipped_evidence.cache_clear()
+    report(outcomes, times, folder, plot_path)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", autopar.AutoparWarning)
+    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]))

@@ -24,3 +24,10 @@ def job_of(cells: Cells, folder: Path) -> autopar.Job:
     model = str(folder / values.pop("model.pretrained_model_name_or_path"))
     sets = [f"{key}={text}" for key, text in values.items()]
     return autopar.load_job({"model": {"pretrained_model_name_or_path": model}}, sets)
+
+
+def run_of(cells: Cells, folder: Path) -> autopar.Run:
+    peak_gib = float(cells["peak_memory_gib"]) if cells.get("peak_memory_gib") else None
+    return autopar.Run(
+        job=job_of(cells, folder), step_time_s=float(cells["step_time_s"]), peak_memory_gib=peak_gib
+    )

@@ -1,7 +1,6 @@
 """Plot predicted against measured step times: plot_accuracy.py FOLDER PLOT.svg
 
 FOLDER holds the tables that docs/accuracy.md describes. A setup with `fit` rows is calibrated on those.
-Also prints the error ranges that autopar/cost/ranges.py ships.
 """
 
 import math
@@ -11,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-import numpy as np
-
 import autopar
 from autopar.config.files import write_atomically
-from scripts.measured_runs import UNTYPICAL, Cells, job_of, tables
+from scripts.measured_runs import Cells, run_of, tables
 
 SIDE, MARGIN, LEGEND = 440, 56, 150  # pixels
 DECADES = (-1, 3)  # of seconds
@@ -32,6 +29,11 @@ COLORS = (
     "#8c510a",
     "#b2182b",
     "#808000",
+    "#004d40",
+    "#ff6db6",
+    "#490092",
+    "#24b324",
+    "#555",
 )
 
 
@@ -40,14 +42,6 @@ class Outcome:
     source: str
     measured: autopar.Run
     predicted_s: float
-    shipped: autopar.Estimate
-
-
-def run_of(cells: Cells, folder: Path) -> autopar.Run:
-    peak_gib = float(cells["peak_memory_gib"]) if cells.get("peak_memory_gib") else None
-    return autopar.Run(
-        job=job_of(cells, folder), step_time_s=float(cells["step_time_s"]), peak_memory_gib=peak_gib
-    )
 
 
 def outcomes_of(source: str, rows: list[Cells], folder: Path) -> list[Outcome]:
@@ -58,22 +52,8 @@ def outcomes_of(source: str, rows: list[Cells], folder: Path) -> list[Outcome]:
     for runs in setups.values():
         calibration = autopar.calibrate(runs["fit"]) if runs["fit"] else None
         for run in runs["test"]:
-            shipped = autopar.estimate(run.job)
-            predicted = autopar.estimate(run.job, calibration) if calibration else shipped
-            found.append(Outcome(source, run, predicted.step_time_s, shipped))
+            found.append(Outcome(source, run, autopar.estimate(run.job, calibration).step_time_s))
     return found
-
-
-def print_ranges(outcomes: list[Outcome]) -> None:
-    for name in ("step_time_s", "peak_memory_gib"):
-        errors = [
-            abs(math.log(getattr(each.shipped, name) / real))
-            for each in outcomes
-            if each.source not in UNTYPICAL and (real := getattr(each.measured, name))
-        ]
-        print(
-            f"{name}: four in five of {len(errors)} runs are within {np.expm1(np.quantile(errors, 0.8)):.1%}"
-        )
 
 
 def place(seconds: float) -> float:
@@ -109,6 +89,10 @@ def plot(outcomes: list[Outcome]) -> str:
             dots(points, COLORS[index % len(COLORS)]),
             text(SIDE + 30, 14 + 20 * index, source, "start"),
         ]
+    return framed(shapes)
+
+
+def framed(shapes: list[str]) -> str:
     width, height = MARGIN + SIDE + LEGEND, SIDE + 2 * MARGIN - 24
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" '
@@ -120,5 +104,4 @@ def plot(outcomes: list[Outcome]) -> str:
 if __name__ == "__main__":
     measured = Path(sys.argv[1]).resolve()
     everything = [each for table in tables(measured) for each in outcomes_of(*table, measured)]
-    print_ranges(everything)
     write_atomically(Path(sys.argv[2]), plot(everything))

@@ -3,13 +3,11 @@
 import warnings
 from collections.abc import Iterator
 
-from autopar.config.choices import choices_of
 from autopar.cost.engines import profile_of
 from autopar.errors import AutoparWarning
 from autopar.graph.routed import unrouted_blocks
 from autopar.hardware.calibration import Calibration
 from autopar.hardware.catalog import is_lone_card
-from autopar.hardware.figures import GIB
 from autopar.plan.workload import Workload
 
 
@@ -26,12 +24,6 @@ def _assumptions(workload: Workload, calibration: Calibration | None) -> Iterato
     cluster, hardware = job.cluster, workload.hardware
     if is_lone_card(cluster.device) and "devices_per_node" not in cluster.model_fields_set:
         yield f"the job is priced on {hardware.describe()}; set cluster.devices_per_node to your cards"
-    offloads = any(choices_of(job).get("offload", ()))
-    if is_lone_card(cluster.device) and offloads and cluster.host_memory_gib is None:
-        yield (
-            f"offload is priced with {hardware.host_memory_bytes / GIB:.0f} GiB of host memory, "
-            "which is more than many machines have; set cluster.host_memory_gib to yours"
-        )
     if unwritten := _beyond_export(workload):
         yield f"`autopar export` cannot write {unwritten} for {job.engine}, so state the plan there by hand"
     fitted_to = calibration.engine if calibration else workload.hardware.calibrated_engine

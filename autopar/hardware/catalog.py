@@ -18,6 +18,7 @@ _NEEDED_OF_OWN_DEVICE = ("tflops", "memory_gib", "memory_gb_per_s", "intra_node_
 _OWN_DEVICE_TEMPLATE = "a100-sxm-80gb"
 # A DGX A100's, which later hosts exceed: 1 TiB for 8 devices, each on PCIe 4.0 x16.
 _HOST_GIB_PER_DEVICE, _HOST_LINK_GB_PER_S = 128, 32
+_DESKTOP_HOST_GIB = 64  # A machine that trains on PCIe cards is taken to have at least this much.
 
 
 @cache
@@ -66,7 +67,8 @@ def _uncalibrated(cluster: ClusterSection) -> Hardware:
         stated["inter_node_gb_per_s"] = cluster.node_network_gb_per_s / cluster.devices_per_node
     figures = (_table("devices")[name] if name else _own_device(cluster, stated)) | stated
     host_gib = figures.get("host_gib_per_device", _HOST_GIB_PER_DEVICE) * cluster.devices_per_node
-    host_gib = max(host_gib, figures.get("least_host_gib", 0))
+    host_gib = cluster.host_memory_gib or max(host_gib, figures.get("least_host_gib", 0))
+    is_host_unknown = cluster.host_memory_gib is None and is_lone_card(cluster.device)
     return Hardware(
         device=name or cluster.device,
         architecture=figures["architecture"],
@@ -81,7 +83,8 @@ def _uncalibrated(cluster: ClusterSection) -> Hardware:
         memory_bytes_per_s=figures["memory_gb_per_s"] * 1e9,
         intra_node_bytes_per_s=figures["intra_node_gb_per_s"] * 1e9,
         inter_node_bytes_per_s=figures["inter_node_gb_per_s"] * 1e9,
-        host_memory_bytes=figures.get("host_memory_gib", host_gib) * GIB,
+        host_memory_bytes=host_gib * GIB,
+        sure_host_bytes=(min(host_gib, _DESKTOP_HOST_GIB) if is_host_unknown else host_gib) * GIB,
         host_link_bytes_per_s=figures.get("host_link_gb_per_s", _HOST_LINK_GB_PER_S) * 1e9,
         processors=figures["processors"],
         nvlink_domain=cluster.nvlink_domain,

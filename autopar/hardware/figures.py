@@ -65,6 +65,7 @@ class Hardware:
     intra_node_bytes_per_s: float
     inter_node_bytes_per_s: float
     host_memory_bytes: float  # of a node
+    sure_host_bytes: float  # less than that where the host is unknown, and may well be a desktop
     host_link_bytes_per_s: float
     processors: int
     efficiency: Efficiency

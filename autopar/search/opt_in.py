@@ -13,7 +13,6 @@ import numpy as np
 
 from autopar.config.choices import is_stated
 from autopar.cost.placed import Placed
-from autopar.cost.uncertainty.headroom import Headroom
 from autopar.cost.uncertainty.memory import fits_with
 from autopar.errors import InputError
 from autopar.options import Option, registered_options
@@ -110,9 +109,8 @@ def _repriced(starts: Sequence[Variant], options: Sequence[Option]) -> dict[Vari
             for value in _other_values(start, option)
         ]
         prices = Placed.each_of(branch.pricer, [plan for *_, plan in changed])
-        headroom = Headroom.for_chance(branch.pricer, branch.chance)
         for (start, option, plan), placed in zip(changed, prices, strict=True):
-            figures = placed.step_time_s, placed.peak_memory_gib, fits_with(placed, headroom)
+            figures = placed.step_time_s, placed.peak_memory_gib, fits_with(placed, branch.chance)
             found[start].append(Variant((*start.options, option), branch, plan, *figures))
     return found
 

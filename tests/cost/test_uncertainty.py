@@ -63,6 +63,14 @@ def test_a_plan_that_the_host_cannot_hold_has_no_chance():
     assert chance(stated) == 0 < chance(with_values(stated, {"cluster.host_memory_gib": 999}))
 
 
+def test_a_desktop_s_host_is_not_counted_on_until_it_is_stated():
+    cluster = {"device": "rtx-4090", "devices_per_node": 1}
+    stated = job("llama-3.1-8b", cluster=cluster, accelerator={"offload": True, "recompute": "full"})
+    assert autopar.estimate(stated).fits and chance(stated) == 0.5
+    assert chance(with_values(stated, {"cluster.host_memory_gib": 192})) > 0.95
+    assert autopar.search(stated, storage="memory", top=1).min_fit_probability == 0.5
+
+
 @pytest.mark.parametrize("engine", ["torch", "megatron"])
 def test_one_failed_launch_rules_out_its_neighbours_but_not_small_plans(engine):
     failed = filled_to(job(WIDE, training=LONG | {"micro_batch_size": 4}, engine=engine), 0.7)

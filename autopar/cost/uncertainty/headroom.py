@@ -19,6 +19,13 @@ _CALIBRATED_WEIGHTS = (0.6, 1.3, 2.0, 2.0)
 # A few runs cannot rule out a plan that behaves unlike them, so one in ten gets a wider spread.
 _CALIBRATED_MIXTURE = ((0.9, 0.0, 1.0), (0.1, 0.0, 2.0))
 _LEAST_SCALE = 0.05
+UNKNOWN_HOST_CHANCE = 0.5  # Of a plan that needs more host memory than an unknown machine is sure to have.
+
+
+def host_limit_bytes(pricer: Pricer, chance: float) -> float:
+    """The most that a plan with this chance of fitting may offload to a node."""
+    hardware = pricer.hardware
+    return hardware.sure_host_bytes if chance > UNKNOWN_HOST_CHANCE else hardware.host_memory_bytes
 
 
 def memory_errors(pricer: Pricer) -> MemoryErrors:

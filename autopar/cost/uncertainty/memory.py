@@ -9,7 +9,7 @@ from autopar.cost.pipeline import Pipelines
 from autopar.cost.placed import Placed
 from autopar.cost.terms import repeat_row
 from autopar.cost.uncertainty.evidence import MOST_SCORE, NORMAL, score_of
-from autopar.cost.uncertainty.headroom import Headroom
+from autopar.cost.uncertainty.headroom import UNKNOWN_HOST_CHANCE, Headroom, host_limit_bytes
 from autopar.hardware.figures import GIB
 from autopar.plan.residency import defers_weight_gradients
 
@@ -26,8 +26,11 @@ def needed_bytes(placed: Placed, headroom: Headroom, count: int = 1) -> np.ndarr
     return tensors.max(0) * (1 + allocator_slack(pricer)) + headroom.reserve_bytes
 
 
-def fits_with(placed: Placed, headroom: Headroom) -> bool:
-    return placed.fits and bool(needed_bytes(placed, headroom)[0] <= placed.pricer.hardware.usable_bytes)
+def fits_with(placed: Placed, chance: float) -> bool:
+    """Whether the search would admit the plan under this least chance of fitting."""
+    pricer = placed.pricer
+    has_room = needed_bytes(placed, Headroom.for_chance(pricer, chance))[0] <= pricer.hardware.usable_bytes
+    return bool(has_room) and placed.host_bytes <= host_limit_bytes(pricer, chance)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class PeakDistribution:
     peaks_gib: np.ndarray  # The memory that is needed at each.
     range_gib: tuple[float, float]  # Where the allocator's peak lies in four of five runs.
     usable_gib: float
-    has_host_room: bool
+    host_chance: float  # That the host has room for what is offloaded.
 
     @classmethod
     def of(cls, placed: Placed) -> "PeakDistribution":
@@ -48,14 +51,17 @@ class PeakDistribution:
         peaks = needed_bytes(placed, headroom, len(scores))
         tensors = (peaks - headroom.reserve_bytes) / (1 + allocator_slack(pricer))
         least, most = (reserved_bytes(pricer, tensors)[np.abs(scores) == RANGE_SCORE] / GIB).tolist()
-        has_host_room = placed.host_bytes <= pricer.hardware.host_memory_bytes
-        return cls(scores, peaks / GIB, (least, most), pricer.hardware.usable_bytes / GIB, has_host_room)
+        levels = (1.0, UNKNOWN_HOST_CHANCE)
+        host_chance = next(
+            (level for level in levels if placed.host_bytes <= host_limit_bytes(pricer, level)), 0.0
+        )
+        return cls(scores, peaks / GIB, (least, most), pricer.hardware.usable_bytes / GIB, host_chance)
 
     @property
     def fit_probability(self) -> float:
-        if not self.has_host_room or self.usable_gib < self.peaks_gib[0]:
+        if self.usable_gib < self.peaks_gib[0]:
             return 0.0
-        return NORMAL.cdf(self._usable_score)
+        return min(NORMAL.cdf(self._usable_score), self.host_chance)
 
     @property
     def _usable_score(self) -> float:

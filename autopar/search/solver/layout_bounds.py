@@ -15,7 +15,7 @@ from autopar.cost.memory.states import state_costs, states
 from autopar.cost.model import costs_of
 from autopar.cost.part_costs import TOTAL, Costs, least_padded, total_costs
 from autopar.cost.terms import Pricer, take
-from autopar.cost.uncertainty.headroom import Headroom
+from autopar.cost.uncertainty.headroom import Headroom, host_limit_bytes
 from autopar.hardware.collectives import Array
 from autopar.plan.schedules import Schedule
 from autopar.search.grid import LAYOUT_KEYS, Grid
@@ -66,6 +66,7 @@ class LayoutBounds:
         self.grid, self.pricer, self.headroom = grid, pricer, Headroom.for_chance(pricer, chance)
         reserve_bytes = self.headroom.reserve_bytes / (1 + allocator_slack(pricer))
         self.limit_bytes = tensor_limit_bytes(pricer) - reserve_bytes
+        self.host_limit_bytes = host_limit_bytes(pricer, chance)
         self._types = tuple(pricer.parts.of_layer.tolist())
         self._priced: dict[int, tuple[Candidates, Costs]] = {}  # By layout, the latest that were needed.
 
@@ -111,7 +112,7 @@ class LayoutBounds:
             (costs, place), (own, _) = pricer.evaluate(
                 [state_costs, states], Candidates.of(grid.layouts | fixed)
             )
-            has_host_room = (costs.host_bytes[:, 0] <= pricer.hardware.host_memory_bytes)[place]
+            has_host_room = (costs.host_bytes[:, 0] <= self.host_limit_bytes)[place]
             held_bytes = (costs.held_bytes @ pricer.parts.totals)[place] / grid.layouts["pp_size"]
             by_layout = np.minimum(by_layout, np.where(has_host_room, held_bytes, np.inf))
             # The stored gradients may not exist yet while the activations peak.
@@ -264,7 +265,7 @@ class LayoutBounds:
         costs = self.headroom.added_to(pricer, estimated, candidates.ep_size)
         is_legal = self.grid.is_schedulable(candidates, schedules)
         time_s, tensor_bytes = np.full((2, len(ways), *is_legal.shape), np.inf)
-        has_host_room = costs.host_bytes <= pricer.hardware.host_memory_bytes
+        has_host_room = costs.host_bytes <= self.host_limit_bytes
         for only_deferring in {way.only_deferring for way in ways}:
             row, option = np.nonzero(is_legal & (schedules.defers_weight_gradients | (not only_deferring)))
             if not len(row):

@@ -145,7 +145,7 @@ class Solver:
         """Only the enumerated plans are counted, since the solver's own may be among them."""
         pricer, count = self.pricer, 0
         is_legal = self.grid.is_schedulable(priced.candidates, priced.schedules)
-        is_legal &= priced.costs.host_bytes[:, None] <= pricer.hardware.host_memory_bytes
+        is_legal &= priced.costs.host_bytes[:, None] <= self.bounds.host_limit_bytes
         for option in np.flatnonzero(is_legal.any(0)).tolist():
             schedule, rows = priced.schedules.at(option), np.flatnonzero(is_legal[:, option])
             for recomputation, found in self.enumerated(
