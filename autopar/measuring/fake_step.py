@@ -31,16 +31,18 @@ def peak_bytes(job: Job, blueprint: Blueprint, rank: int) -> int:
         model = _built(job, blueprint, fake)
         _balance_routing(model)
         rows = job.training.global_batch_size // model.dp_size
+        splitter = internals_of(model).splitter
         # Cutting a batch reads its values, so that is done on real tensors.
-        prepared = internals_of(model).split_batch(
-            {"input_ids": torch.zeros(rows, job.training.seq_len, dtype=torch.long)}
-        )
+        prepared = splitter.split({"input_ids": torch.zeros(rows, job.training.seq_len, dtype=torch.long)})
         for tensor in (
-            item for part in prepared[0] for item in vars(part).values() if isinstance(item, Tensor)
+            item
+            for part in prepared.micro_batches
+            for item in vars(part).values()
+            if isinstance(item, Tensor)
         ):
             tensors.count(tensor.untyped_storage())
         with (
-            patch.object(model, "_prepare", lambda batch: prepared),
+            patch.object(splitter, "split", lambda batch, **options: prepared),
             fake,
             tensors.counting(),
         ):

@@ -97,7 +97,7 @@ def build_parallel_model(job: Job, blueprint: Blueprint) -> ParallelModel:
     with torch.device("meta"):
         skeleton = build_model(job).to("meta")
     runtime = RuntimeState(blueprint, mesh, job.training.seed)
-    balancer = Balancer(runtime, job.training.global_batch_size)
+    balancer = Balancer(runtime)
     infos = [
         StageInfo(index, plan.schedule.stages, plan.layers_in(index))
         for index in plan.schedule.stages_by_rank[mesh.pp.rank].tolist()

@@ -55,13 +55,13 @@ def _is_frozen(router: nn.Module) -> bool:
 class Balancer:
     """Adds the auxiliary loss of this rank's MoE blocks, and counts their experts' tokens for the bias."""
 
-    def __init__(self, runtime: RuntimeState, global_batch_size: int) -> None:
+    def __init__(self, runtime: RuntimeState) -> None:
         self.runtime = runtime
         blueprint = runtime.blueprint
         routers = sum(
             block.kind == "moe" for layer in blueprint.layers for block in blueprint.blocks[layer.kind]
         )
-        self.terms = max(routers, 1) * global_batch_size
+        self.routers = max(routers, 1)
         self.loss = torch.zeros((), device=runtime.mesh.device)  # This rank's share of the auxiliary loss.
         self._biased: list[tuple[nn.Module, Tensor]] = []  # Each router, with its experts' token counts.
 
@@ -129,7 +129,7 @@ class Balancer:
         counts = mesh.tp.all_reduce_no_grad(counts) if mesh.ep.size > 1 else counts
         weights = counts / self.runtime.batch.real_tokens.clamp(min=1)[:, None] ** 2
         return (weights * (shares * is_real[..., None]).sum(1)).sum() * (
-            coefficient * block.experts / self.terms
+            coefficient * block.experts / (self.routers * self.runtime.batch.total_rows)
         )
 
     @torch.no_grad()

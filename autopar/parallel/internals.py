@@ -1,13 +1,10 @@
 """What one rank holds of a parallel model, for autopar's own trainer, verifier and measurements."""
 
-from collections.abc import Mapping
-
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from autopar.config.job import Job
 from autopar.models.spec import spec_of
-from autopar.parallel.batch import IGNORED, MicroBatch, micro_batches
+from autopar.parallel.batch import BatchSplitter
 from autopar.parallel.pipeline.stages import Stage
 from autopar.weights.shards import local_of
 
@@ -23,13 +20,7 @@ class ModelInternals:
         self.blueprint, self.mesh = self.runtime.blueprint, self.runtime.mesh
         self.refs = [ref for stage in stages for ref in stage.refs.distinct()]
         self.shards = [ref.shard(self.mesh) for ref in self.refs]
-
-    def split_batch(self, batch: Mapping[str, Tensor]) -> tuple[list[MicroBatch], Tensor]:
-        """Returns this rank's micro-batches, and the number of targets in the whole batch. Collective."""
-        mesh = self.mesh
-        batches = micro_batches(batch, self.job.training, self.blueprint, mesh)
-        own = torch.stack([(part.targets != IGNORED).sum() for part in batches]).sum()
-        return batches, mesh.dp.all_reduce_no_grad(mesh.cp.all_reduce_no_grad(own))
+        self.splitter = BatchSplitter(job, skeleton, self.blueprint, self.mesh)
 
     def scale_gradients(self, factor: float) -> None:
         for shard in self.shards:

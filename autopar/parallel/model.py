@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from autopar.models.build import DTYPES
 from autopar.parallel.balance import Balancer
-from autopar.parallel.batch import IGNORED, MicroBatch, micro_batches
+from autopar.parallel.batch import MicroBatch
 from autopar.parallel.gradients import SharedGradients, gradient_norm
 from autopar.parallel.internals import ModelInternals
 from autopar.parallel.pipeline.runners import Accumulation, Pipeline, forward_only
-from autopar.plan.padding import Padding, pads_to_longest_row
 from autopar.weights.saving import save_trained
 
 _VERSIONS_PER_LENGTH = 8  # Dynamo's default limit, which covers the layer types in training and validation.
@@ -28,15 +27,12 @@ class ParallelModel:
 
     def __init__(self, internals: ModelInternals, balancer: Balancer) -> None:
         self._internals, self._balancer = internals, balancer
-        plan, job, stages = internals.blueprint.plan, internals.job, internals.stages
+        plan, stages = internals.blueprint.plan, internals.stages
         tied = stages[0].tied_names if plan.pp_size > 1 else set()
         self._shared = SharedGradients(internals.refs, tied, plan.schedule.head_rank, internals.mesh)
-        self._padding = None
-        if pads_to_longest_row(job):
-            self._padding = Padding.of(job, plan.tp_size, plan.cp_size, plan.pp_size > 1 or plan.compile)
-            if plan.compile:
-                _allow_recompiling(self._padding.count_lengths())
-        self._pipelines: dict[int, Pipeline] = {}  # By the length of their micro-batches.
+        if plan.compile:
+            _allow_recompiling(internals.splitter.padding.count_lengths())
+        self._pipelines: dict[tuple[int, int], Pipeline] = {}  # By their micro-batches' number and length.
         if plan.pp_size > 1:
             # NCCL opens a group's communicator in the group's first call, which then needs every rank.
             # Later, only two ranks at a time exchange batches on it, such as the ends of tied embeddings.
@@ -71,7 +67,7 @@ class ParallelModel:
         runtime.loss_scale = loss_scale
         self._shared.predivide()
         with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]), torch.enable_grad():
-            losses = self._runner(batches).run(batches, loss_scale / tokens.clamp(min=1))
+            losses = self._run(batches, loss_scale / tokens.clamp(min=1))
         self._shared.all_reduce()
         runtime.step += 1
         return self._mean(losses, tokens) + self._balance_loss
@@ -93,19 +89,23 @@ class ParallelModel:
 
     def _prepare(self, batch: Mapping[str, Tensor]) -> tuple[list[MicroBatch], Tensor]:
         self._balancer.loss.zero_()
-        internals, mesh = self._internals, self._internals.mesh
-        batches = micro_batches(batch, internals.job.training, internals.blueprint, mesh, self._padding)
-        targets = torch.stack([(part.targets != IGNORED).sum() for part in batches]).sum()
-        return batches, mesh.dp.all_reduce_no_grad(mesh.cp.all_reduce_no_grad(targets))
+        split = self._internals.splitter.split(batch)
+        return split.micro_batches, split.targets
 
-    def _runner(self, batches: list[MicroBatch]) -> Accumulation | Pipeline:
-        """PyTorch's pipelines fix the shapes that pass between stages, so each length gets its own."""
-        stages, length = self._internals.stages, batches[0].input_ids.shape[1]
-        if self._internals.blueprint.plan.pp_size == 1:
-            return Accumulation(stages[0])
-        if length not in self._pipelines:
-            self._pipelines[length] = Pipeline(stages, len(batches), self._boundary(batches))
-        return self._pipelines[length]
+    def _run(self, batches: list[MicroBatch], scale: Tensor) -> list[Tensor]:
+        """Runs forward and backward. A pipeline takes at most the planned micro-batches at a time."""
+        stages, plan = self._internals.stages, self._internals.blueprint.plan
+        if plan.pp_size == 1:
+            return Accumulation(stages[0]).run(batches, scale)
+        losses, planned = [], plan.micro_batches(self._internals.job.training.global_batch_size)
+        for start in range(0, len(batches), planned):
+            run = batches[start : start + planned]
+            # PyTorch's pipelines fix the number and the shape of what passes between stages.
+            key = len(run), run[0].input_ids.shape[1]
+            if key not in self._pipelines:
+                self._pipelines[key] = Pipeline(stages, len(run), self._boundary(run))
+            losses += self._pipelines[key].run(run, scale)
+        return losses
 
     def _boundary(self, batches: list[MicroBatch]) -> Tensor:
         """Returns a meta tensor like those that pass between the stages."""

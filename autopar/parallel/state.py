@@ -40,7 +40,7 @@ class RuntimeState:
 
     def seed_of(self, site: int | tuple[int, ...], *, is_tp_shard: bool, is_cp_shard: bool = True) -> int:
         cp, tp = self.mesh.cp.rank if is_cp_shard else 0, self.mesh.tp.rank + 1 if is_tp_shard else 0
-        return hash((self.seed, self.step, self.batch.first_row, self.layer + 1, site, cp, tp)) % 2**63
+        return hash((self.seed, self.step, self.batch.rows.start, self.layer + 1, site, cp, tp)) % 2**63
 
 
 def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:

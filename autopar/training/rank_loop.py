@@ -214,7 +214,7 @@ class _Loop:
         for index in range(min(len(batches), self.prepared.job.training.validation_steps or len(batches))):
             self.watchdog.expect("validation", is_slow=self._may_compile(index == 0))
             batch = batches.at(index, model.dp_rank, model.dp_size)
-            count = int(internals_of(model).split_batch(batch)[1])
+            count = int(internals_of(model).splitter.split(batch).targets)
             total, tokens = total + model.evaluate(batch) * count, tokens + count
         return total / tokens if tokens else math.nan
 

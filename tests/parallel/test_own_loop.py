@@ -116,10 +116,13 @@ def unsupported_of(job, batches):
 def test_a_batch_that_cannot_be_carried_is_refused():
     ids = torch.ones(4, 32, dtype=torch.long)
     batches = {
-        "'pixel_values', which a plan cannot carry": {"input_ids": ids, "pixel_values": ids},
-        "has shape (3, 32)": {"input_ids": ids[:3]},
+        "'inputs_embeds', which a plan cannot carry": {"input_ids": ids, "inputs_embeds": ids},
+        "'weights', which the built-in loss would not read": {"input_ids": ids, "weights": ids},
+        "did you mean labels": {"input_ids": ids, "lables": ids},
+        "has no rows": {"input_ids": ids[:0]},
+        "at most 32 tokens": {"input_ids": ids.repeat(1, 2)},
         "from 0 to 130": {"input_ids": ids * 131},
-        "pad on the right": {"input_ids": ids, "attention_mask": torch.arange(32).expand(4, -1) > 0},
+        "only the start and the end": {"input_ids": ids, "attention_mask": ids * (torch.arange(32) != 5)},
         "must count up from 0": {"input_ids": ids, "position_ids": ids},
     }
     (messages,) = run_ranks(unsupported_of, 1, cpu_job("llama"), list(batches.values()))
