@@ -176,6 +176,7 @@ class TrainingSection(_TrainingOptions):
     validation_steps: Count | None = None
     tensorboard: Flag = False
     timeout_s: Annotated[Positive, Field(le=10**6)] = 600.0
+    on_oom: Annotated[Literal["step_down", "stop"], AnyCase] = "step_down"
     output_dir: Text = "out"
     save_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
     save_without_overrides: Flag = False  # Allows plan overrides that change what the saved model computes.
@@ -272,6 +273,11 @@ class AcceleratorSection(_AcceleratorOptions):
 class SearchSection(Section):
     space: Text = "default"
     min_fit_probability: Fraction = 0.95  # With 0, every plan that fits is ranked.
+    # `apply` writes the rest: where the plan came from, and which of its keys `train` may change.
+    study: Text | None = None
+    storage: Text | None = None
+    chosen: dict[str, JsonValue] | None = None  # By dotted key, the value that the search chose.
+    among: dict[str, JsonValue] | None = None  # The list, or `auto`, that the job stated for a chosen key.
 
 
 @dataclass(frozen=True)
@@ -316,6 +322,13 @@ class Job(Section):
 def folder_of(job: Job) -> Path:
     """Return the folder of the job's file, or the working directory at the time that a mapping was loaded."""
     return job._folder
+
+
+def without_file_name(job: Job) -> Job:
+    """Return a copy for a job that no longer is what its file says, and must leave that file's bundle alone."""
+    copy = job.model_copy()
+    copy._origin = Origin()
+    return copy
 
 
 def file_name_of(job: Job) -> str | None:

@@ -17,6 +17,7 @@ _PATH_KEYS = (
     "training.output_dir",
     "data.path",
     "data.validation_path",
+    "search.storage",
 )
 # These hold a path only where something lies there; otherwise a name.
 _NAME_OR_PATH_KEYS = (
@@ -97,8 +98,9 @@ def _map_paths(tree: dict[str, Any], change: Callable[[str, str], str]) -> None:
     for key in _PATH_KEYS + _NAME_OR_PATH_KEYS:
         name, leaf = key.split(".")
         section = tree.get(name)
-        if isinstance(section, dict) and isinstance(section.get(leaf), str) and section[leaf]:
-            section[leaf] = change(key, section[leaf])
+        value = section.get(leaf) if isinstance(section, dict) else None
+        if section and isinstance(value, str) and value and not (key == "search.storage" and "://" in value):
+            section[leaf] = change(key, value)
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

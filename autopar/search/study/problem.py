@@ -19,7 +19,7 @@ _UNPRICED = {
     *("steps", "epochs"),
     *("seed", "max_grad_norm", "router_bias_rate", "timeout_s", "output_dir", "tensorboard"),
     *("checkpoint_every", "checkpoints_kept", "validate_every", "validation_steps"),
-    *("save_dtype", "save_without_overrides"),
+    *("save_dtype", "save_without_overrides", "on_oom"),
     "dtypes",  # Its keys are options of the plan, except `frozen_weights`, which is added by name.
 }
 
