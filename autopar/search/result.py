@@ -53,7 +53,7 @@ class SearchResult:
     plans: list[RankedPlan]  # Best first.
     # The chance of fitting that `plans` have at least. It is below the job's where no plan is that safe.
     min_fit_probability: float
-    riskier: RankedPlan | None  # The fastest plan that fits, where that is faster but not as safe.
+    riskier: RankedPlan | None  # The fastest that fits on the same nodes, if that is not as safe.
     baseline: RankedPlan | None  # The best plain FSDP plan, where one is as safe.
     unsupported: dict[str, str]  # The axes that the model rules out, each with the reason.
     opt_in_gains: list[OptInGain] = field(default_factory=list)  # The largest first.

@@ -27,10 +27,12 @@ def safest_frontier(job: Job, space: Space, top: int) -> Frontier:
 
 
 def riskier_plan(frontier: Frontier) -> Found | None:
-    """The fastest of all plans that fit, if it is clearly faster than the search's winner."""
+    """The fastest plan that fits on the winner's nodes, if it is clearly faster than the winner."""
     best = frontier.best()
     if not best or frontier.chance == 0:
         return None
     limit = frontier.with_chance(0.0, top=1)
+    nodes = best[0].layout.branch.workload.hardware.nodes
+    limit.branches = [branch for branch in limit.branches if branch.workload.hardware.nodes == nodes]
     limit.shortlist.ceiling_s = best[0].step_time_s * (1 - _LEAST_GAIN)
     return next(iter(limit.settle()), None)

@@ -2,6 +2,7 @@
 
 speed       whole processes, as multiples of `python -c "import optuna"`; each job also with every option auto
 seeded      the same for seeded jobs over all presets, engines and cluster sizes
+safety      the safe winner's step against that of a search at the memory limit, on both sets of jobs
 throughput  plans priced by --exhaustive and by llm-analysis (--llm-analysis: the Python that has it)
 scaling     ten times the devices, and ten times the layers
 proof       the default search against --exhaustive on seeded jobs, and trials to the optimum against TPE
@@ -36,6 +37,7 @@ from autopar.plan.resolving import plan_of
 from autopar.plan.rules import job_key
 from autopar.plan.schedules import even_split
 from autopar.plan.workload import workload_of
+from autopar.search.risk import safest_frontier
 from autopar.search.space.space import space_of
 from scripts.checks.kill_search import check_both
 from scripts.checks.random_jobs import random_job
@@ -58,6 +60,15 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.model} on {self.nodes} x 8 {self.device}, {self.seq_len} x {self.batch}, {self.engine}"
+
+    def job_tree(self) -> dict[str, object]:
+        return {
+            "model": {"pretrained_model_name_or_path": self.model},
+            "engine": self.engine,
+            "cluster": {"device": self.device, "nodes": self.nodes, "devices_per_node": 8},
+            "training": {"seq_len": self.seq_len, "global_batch_size": self.batch},
+            "optimizer": {"name": "adamw"},
+        }
 
 
 TARGETS_S = {
@@ -129,14 +140,7 @@ def run_command(
     folder: Path, command: str, case: Case, *options: str, statuses: tuple[int, ...] = ()
 ) -> Process:
     path = folder / "job.yaml"
-    tree = {
-        "model": {"pretrained_model_name_or_path": case.model},
-        "engine": case.engine,
-        "cluster": {"device": case.device, "nodes": case.nodes, "devices_per_node": 8},
-        "training": {"seq_len": case.seq_len, "global_batch_size": case.batch},
-        "optimizer": {"name": "adamw"},
-    }
-    path.write_text(json.dumps(tree))
+    path.write_text(json.dumps(case.job_tree()))
     storage = ("--storage", tempfile.mkdtemp(dir=folder)) * (command == "search")
     words = (command, str(path), "--json", *storage, *options)
     return run_python(folder, "-m", "autopar", *words, statuses=statuses)
@@ -244,6 +248,25 @@ def seeded(folder: Path, options: argparse.Namespace) -> None:
         print(f"  most memory: {against(max(run.peak_mb for run in own.values()), TARGET_MB, ' MB', 0)}")
         print(f"  slowest seeds: {sorted(own, key=lambda seed: -own[seed].cpu_s)[:5]}")
         print(f"  seeds not proven: {[seed for seed, run in own.items() if not run.is_proven]}")
+
+
+def safety(folder: Path, options: argparse.Namespace) -> None:
+    seeded_cases = map(seeded_case, options.seeds or range(options.jobs))
+    for name, cases in (("the table's jobs", TARGETS_S), ("seeded jobs", seeded_cases)):
+        losses = defaultdict(list)
+        for case in cases:
+            job = autopar.load_job(case.job_tree())
+            with suppress(autopar.InputError):
+                frontier = safest_frontier(job, space_of(job), 1)
+                if safe := frontier.settle():
+                    loss = safe[0].step_time_s / frontier.with_chance(0.0).settle()[0].step_time_s - 1
+                    losses["all engines"].append(loss)
+                    losses[case.engine].append(loss)
+        for engine, own in losses.items():
+            slower = against(100 * median(own), 3, "%")
+            print(
+                f"{name}, {engine}: {len(own)} with a plan; a median of {slower} slower, at most {max(own):.0%}"
+            )
 
 
 def throughput(folder: Path, options: argparse.Namespace) -> None:
@@ -371,7 +394,8 @@ def kills(folder: Path, options: argparse.Namespace) -> None:
 
 
 SECTIONS = {
-    section.__name__: section for section in (speed, seeded, throughput, scaling, kills, proof, rivals)
+    section.__name__: section
+    for section in (speed, seeded, throughput, scaling, kills, safety, proof, rivals)
 }
 
 if __name__ == "__main__":
