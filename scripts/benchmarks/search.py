@@ -264,9 +264,7 @@ def safety(folder: Path, options: argparse.Namespace) -> None:
                     losses[case.engine].append(loss)
         for engine, own in losses.items():
             slower = against(100 * median(own), 3, "%")
-            print(
-                f"{name}, {engine}: {len(own)} with a plan; a median of {slower} slower, at most {max(own):.0%}"
-            )
+            print(f"{name}, {engine}: {len(own)} jobs; a median of {slower} slower, at most {max(own):.0%}")
 
 
 def throughput(folder: Path, options: argparse.Namespace) -> None:

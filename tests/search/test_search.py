@@ -158,3 +158,17 @@ def test_when_nothing_fits_an_axis_that_the_model_lacks_is_named():
     )
     with pytest.raises(autopar.NoPlanFitsError, match="This model cannot use ep"):
         search(stated)
+
+
+def test_a_user_of_one_card_is_told_what_such_a_user_can_change():
+    def advice(model, host_gib, **training):
+        cluster = {"device": "rtx-4090", "devices_per_node": 1, "host_memory_gib": host_gib}
+        with pytest.raises(autopar.NoPlanFitsError) as raised:
+            search(job(model, cluster=cluster, training={"seq_len": 2048} | training))
+        return str(raised.value)
+
+    small = advice(tiny("llama", **WIDE | {"num_hidden_layers": 28}), 8)
+    for way in ("use hosts with at least", "devices_per_node to 2", "optimizer_states to int8", "(LoRA)"):
+        assert way in small
+    large = tiny("llama", **WIDE | {"num_hidden_layers": 64, "hidden_size": 4096, "intermediate_size": 16384})
+    assert "set training.lora.rank to 16 and training.dtypes.frozen_weights to nf4" in advice(large, 8)

@@ -1,0 +1,35 @@
+version: 2
+device: h100-sxm-80gb
+engine: torch
+factors:
+  matmul: 0.9200146123450912
+  fp8_matmul: 0.9200146123450912
+  attention: 0.9169709654673588
+  tuned_attention: 0.9169709654673588
+  memory: 0.8730787505573608
+  intra_node: 0.8362746206490012
+  inter_node: 0.9241050133304093
+  matmul_ramp: 1.022095282269423
+  softmax_width: 1.0044624668356674
+  gather_share: 0.3311520579407181
+  launch_s: 1.2663204672312764
+  kernel_s: 1.2663204672312764
+  collective_s: 1.1633208443398435
+  inter_node_latency_s: 1.0294290778583266
+  intra_node_latency_s: 1.0294290778583266
+  layer_s: 1.1027475135236284
+  exposure: 1.0044511763369102
+  dp_exposure: 1.0069744115124952
+  step_s: 1.0070198459199848
+  activations: 1.0543990880845449
+  logits: 1.0519218190004895
+  states: 1.0467176495398092
+  fixed_gib: 0.008925049747746076
+runs: 2
+time_error_before: 0.19871794871794868
+time_error_after: 0.06122855364013766
+memory_error_before: 0.04761904761904756
+memory_error_after: 0.001172642304402618
+time_spread: 0.07069190756259118
+memory_spread: 0.02360437264059678
+# Written by autopar (calibration, checksum ae6cf68a66ff8c8b).
