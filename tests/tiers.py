@@ -26,6 +26,7 @@ SLOW_FILES = frozenset(
         "parallel/test_nccl_rules.py",
         "parallel/test_overrides.py",
         "parallel/test_own_loop.py",
+        "parallel/test_own_loss.py",
         "parallel/test_parity.py",
         "parallel/test_short_rows.py",
         "search/test_properties.py",

@@ -183,6 +183,7 @@ class TrainingSection(_TrainingOptions):
     seed: Whole = 0
     freeze: tuple[Text, ...] = ()
     lora: LoraSection | None = None
+    reference_model: Flag = False  # Keeps a frozen copy of the model, for a loop of your own such as DPO.
     router_bias_rate: NonNegative = 1e-3
     low_precision: LowPrecisionSection = Field(default_factory=LowPrecisionSection)
     vision_tokens: Whole = 0
@@ -313,6 +314,12 @@ class Job(Section):
         if version > JOB_FORMAT_VERSION:
             raise ValueError(f"this autopar reads job format {JOB_FORMAT_VERSION}; upgrade it")
         return version
+
+    @model_validator(mode="after")
+    def _runs_its_reference_model(self) -> Self:
+        if self.training.reference_model and self.engine != "torch":
+            raise ValueError(f"training.reference_model needs engine torch, but engine is {self.engine}")
+        return self
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were stated, as `load_job` takes them, with absolute paths."""

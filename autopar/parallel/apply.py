@@ -35,6 +35,7 @@ from autopar.parallel.modifying import modify
 from autopar.parallel.parameter_refs import ParameterRefs
 from autopar.parallel.pipeline.deferral import defer_weight_gradients
 from autopar.parallel.pipeline.stages import Stage, StageInfo
+from autopar.parallel.reference import Reference
 from autopar.parallel.state import RuntimeState, wrap_forward
 from autopar.parallel.tensor.placement import Views, place
 from autopar.parallel.tensor.regions import Region
@@ -57,6 +58,8 @@ def parallelize(job: Job, model: nn.Module | None = None) -> ParallelModel:
     join_launcher(job, blueprint.plan)
     parallel = build_parallel_model(job, blueprint)
     fill(parallel, model)
+    if job.training.reference_model:
+        internals_of(parallel).reference = Reference(internals_of(parallel).shards)
     return parallel
 
 

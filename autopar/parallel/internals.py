@@ -6,6 +6,7 @@ from autopar.config.job import Job
 from autopar.models.spec import spec_of
 from autopar.parallel.batch import BatchSplitter
 from autopar.parallel.pipeline.stages import Stage
+from autopar.parallel.reference import Reference
 from autopar.weights.shards import local_of
 
 
@@ -20,6 +21,7 @@ class ModelInternals:
         self.blueprint, self.mesh = self.runtime.blueprint, self.runtime.mesh
         self.refs = [ref for stage in stages for ref in stage.refs.distinct()]
         self.shards = [ref.shard(self.mesh) for ref in self.refs]
+        self.reference: Reference | None = None  # Made by `parallelize`, where the job declares one.
         self.splitter = BatchSplitter(job, skeleton, self.blueprint, self.mesh)
 
     def scale_gradients(self, factor: float) -> None:

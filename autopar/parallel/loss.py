@@ -14,8 +14,13 @@ from autopar.parallel.state import RuntimeState
 from autopar.plan.residency import LOSS_CHUNK_LOGITS
 
 
-def summed_loss(logits: Tensor, targets: Tensor, runtime: RuntimeState) -> Tensor:
-    """Returns the sum of a micro-batch's token losses. `PendingLogits` are computed one chunk at a time."""
+def summed_loss(output: Any, targets: Tensor, runtime: RuntimeState) -> Tensor:
+    """Returns the sum of a micro-batch's token losses, or the objective that stands for a user's loss."""
+    return runtime.objective(output) if runtime.objective else token_losses(output, targets, runtime).sum()
+
+
+def token_losses(logits: Tensor, targets: Tensor, runtime: RuntimeState) -> Tensor:
+    """Returns each target's loss, or 0 if it is ignored. `PendingLogits` are computed one chunk at a time."""
     blueprint = runtime.blueprint
     is_split = blueprint.plan.loss_parallel or (
         isinstance(logits, PendingLogits) and bool(blueprint.vocabulary)
@@ -23,7 +28,7 @@ def summed_loss(logits: Tensor, targets: Tensor, runtime: RuntimeState) -> Tenso
     axis = runtime.mesh.tp if is_split else Axis(None, 1, 0)
     first_id = axis.rank * -(-blueprint.vocab_size // axis.size)
     if not isinstance(logits, PendingLogits):
-        return _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), axis, first_id)
+        return _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), axis, first_id).view_as(targets)
     logits_of = logits.logits_of
 
     def of_chunk(hidden: Tensor, wanted: Tensor) -> Tensor:
@@ -33,11 +38,11 @@ def summed_loss(logits: Tensor, targets: Tensor, runtime: RuntimeState) -> Tenso
         checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False)
         for chunk in logits.by_chunk(targets)
     ]
-    return torch.stack(losses).sum()
+    return torch.cat(losses).view_as(targets)
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Cross-entropy of logits whose vocabulary is sharded over `axis`, starting here at `first_id`.
+    """Each row's cross-entropy, of logits whose vocabulary is sharded over `axis` from `first_id` on.
 
     Forward all-reduces each row's maximum, and then its sum of exponentials and its target's logit. Backward
     needs no communication.
@@ -56,7 +61,7 @@ class _CrossEntropy(torch.autograd.Function):
         )
         normaliser, counts = largest + total.log(), targets != IGNORED
         ctx.save_for_backward(logits, normaliser, column, is_here, counts)
-        return torch.where(counts, normaliser - chosen, 0).sum()
+        return torch.where(counts, normaliser - chosen, 0)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None, None]:
@@ -66,6 +71,6 @@ class _CrossEntropy(torch.autograd.Function):
             part = slice(start, start + rows)
             chunk = (logits[part] - normaliser[part, None]).exp_()
             chunk.scatter_add_(1, column[part], -is_here[part, None].float())
-            torch.mul(chunk, (scale * counts[part])[:, None], out=gradient[part])
+            torch.mul(chunk, (scale[part] * counts[part])[:, None], out=gradient[part])
             del chunk  # Otherwise it would still be alive when the next chunk is allocated.
         return gradient, None, None, None

@@ -1,43 +1,33 @@
 """A model under a plan, as one rank holds it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from autopar.models.build import DTYPES
+from autopar.errors import InputError
 from autopar.parallel.balance import Balancer
-from autopar.parallel.batch import MicroBatch
-from autopar.parallel.gradients import SharedGradients, gradient_norm
+from autopar.parallel.gradients import gradient_norm
 from autopar.parallel.internals import ModelInternals
-from autopar.parallel.pipeline.runners import Accumulation, Pipeline, forward_only
+from autopar.parallel.own_loss import LossFn
+from autopar.parallel.reference import Reference
+from autopar.parallel.steps import Steps
 from autopar.weights.saving import save_trained
-
-_VERSIONS_PER_LENGTH = 8  # Dynamo's default limit, which covers the layer types in training and validation.
 
 
 class ParallelModel:
     """Made by `autopar.parallelize`. Every rank must call each method, in the same order.
 
     A batch is a mapping with `input_ids` and, optionally, unshifted `labels` (-100 masks), an
-    `attention_mask` for padding on the right, and `position_ids` that restart at each packed document.
-    It holds the whole batch's rows, or only this `dp_rank`'s part of them.
+    `attention_mask` for padding on either side, and `position_ids` that restart at each packed document.
+    Every rank passes the same whole batch, of any number of rows, or each `dp_rank` passes its own part.
     """
 
     def __init__(self, internals: ModelInternals, balancer: Balancer) -> None:
         self._internals, self._balancer = internals, balancer
-        plan, stages = internals.blueprint.plan, internals.stages
-        tied = stages[0].tied_names if plan.pp_size > 1 else set()
-        self._shared = SharedGradients(internals.refs, tied, plan.schedule.head_rank, internals.mesh)
-        if plan.compile:
-            _allow_recompiling(internals.splitter.padding.count_lengths())
-        self._pipelines: dict[tuple[int, int], Pipeline] = {}  # By their micro-batches' number and length.
-        if plan.pp_size > 1:
-            # NCCL opens a group's communicator in the group's first call, which then needs every rank.
-            # Later, only two ranks at a time exchange batches on it, such as the ends of tied embeddings.
-            internals.mesh.pp.all_reduce_no_grad(torch.zeros(1, device=internals.mesh.device))
-        self._balance_loss = 0.0
+        self._steps = Steps(internals, balancer)
 
     @property
     def dp_rank(self) -> int:
@@ -60,73 +50,47 @@ class ParallelModel:
         """This rank's shards, for an optimizer."""
         return (parameter for _, parameter in self.named_parameters())
 
-    def forward_backward(self, batch: Mapping[str, Tensor], *, loss_scale: float = 1.0) -> float:
-        """Add the gradients of the whole batch's mean loss, times `loss_scale`, and return that loss."""
-        runtime, device = self._internals.runtime, self._internals.mesh.device
-        batches, tokens = self._prepare(batch)
-        runtime.loss_scale = loss_scale
-        self._shared.predivide()
-        with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]), torch.enable_grad():
-            losses = self._run(batches, loss_scale / tokens.clamp(min=1))
-        self._shared.all_reduce()
-        runtime.step += 1
-        return self._mean(losses, tokens) + self._balance_loss
+    def forward_backward(
+        self,
+        batch: Mapping[str, Any],
+        *,
+        loss_fn: LossFn | None = None,
+        group_size: int | None = None,
+        loss_scale: float = 1.0,
+    ) -> float:
+        """Add the gradients of the whole batch's loss, times `loss_scale`, and return that loss.
 
-    def evaluate(self, batch: Mapping[str, Tensor]) -> float:
-        """The batch's mean loss, without dropout, gradients or a router's balance loss."""
-        batches, tokens = self._prepare(batch)
-        device = self._internals.mesh.device
-        try:
-            for stage in self._internals.stages:
-                stage.eval()
-            with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
-                return self._mean(
-                    forward_only(self._internals.stages, batches, self._boundary(batches)), tokens
-                )
-        finally:
-            for stage in self._internals.stages:
-                stage.train()
+        By default it is the mean cross-entropy. `loss_fn(log_probs, batch)` replaces that, and is called as
+        it would be in one process: with all rows, which costs a second forward pass. With `group_size`, the
+        loss is the mean of `loss_fn` over each run of that many rows, and one pass is enough if a micro-batch
+        holds whole groups. For a model without token ids, the first argument is the model's output.
+        """
+        return self._steps.forward_backward(batch, loss_fn, group_size, loss_scale)
 
-    def _prepare(self, batch: Mapping[str, Tensor]) -> tuple[list[MicroBatch], Tensor]:
-        self._balancer.loss.zero_()
-        split = self._internals.splitter.split(batch)
-        return split.micro_batches, split.targets
+    def evaluate(
+        self, batch: Mapping[str, Any], *, loss_fn: LossFn | None = None, group_size: int | None = None
+    ) -> float:
+        """The batch's loss, without dropout, gradients or a router's balance loss."""
+        return self._steps.evaluate(batch, loss_fn, group_size)
 
-    def _run(self, batches: list[MicroBatch], scale: Tensor) -> list[Tensor]:
-        """Runs forward and backward. A pipeline takes at most the planned micro-batches at a time."""
-        stages, plan = self._internals.stages, self._internals.blueprint.plan
-        if plan.pp_size == 1:
-            return Accumulation(stages[0]).run(batches, scale)
-        losses, planned = [], plan.micro_batches(self._internals.job.training.global_batch_size)
-        for start in range(0, len(batches), planned):
-            run = batches[start : start + planned]
-            # PyTorch's pipelines fix the number and the shape of what passes between stages.
-            key = len(run), run[0].input_ids.shape[1]
-            if key not in self._pipelines:
-                self._pipelines[key] = Pipeline(stages, len(run), self._boundary(run))
-            losses += self._pipelines[key].run(run, scale)
-        return losses
+    def log_probs(self, batch: Mapping[str, Any], *, reference: bool = False) -> Tensor:
+        """Each label's log-probability, in the shape of `labels` and 0 where it is masked. No dropout.
 
-    def _boundary(self, batches: list[MicroBatch]) -> Tensor:
-        """Returns a meta tensor like those that pass between the stages."""
-        blueprint, (rows, tokens) = self._internals.blueprint, batches[0].input_ids.shape
-        tokens //= blueprint.plan.tp_size if blueprint.plan.sequence_parallel else 1
-        dtype = DTYPES[self._internals.job.training.precision]
-        return torch.empty(
-            rows, tokens, blueprint.hidden_size, dtype=dtype, device="meta", requires_grad=True
-        )
+        With `reference`, they are those of the frozen model that `training.reference_model` declares.
+        """
+        with self._reference().in_place_of_the_model() if reference else nullcontext():
+            return self._steps.log_probs(batch)
 
-    def _mean(self, losses: list[Tensor], tokens: Tensor) -> float:
-        mesh = self._internals.mesh
-        own = (
-            torch.stack([self._balancer.loss * 0, *losses]).double().sum()
-            / mesh.tp.size
-            / tokens.clamp(min=1)
-        )
-        loss, self._balance_loss = mesh.world.all_reduce_no_grad(
-            torch.stack([own, self._balancer.loss.double()])
-        ).tolist()
-        return float(loss)
+    def update_reference(self) -> None:
+        """Make the model as it is now the reference, in place of the one that `parallelize` made."""
+        self._reference().update()
+
+    def _reference(self) -> Reference:
+        if self._internals.reference is None:
+            raise InputError(
+                "the plan left no room for a reference model; set training.reference_model to true"
+            )
+        return self._internals.reference
 
     def clip_grad_norm(self, max_norm: float | None) -> float:
         """Return the whole model's gradient norm, and scale the gradients down to `max_norm` if it is set."""
@@ -164,17 +128,6 @@ class ParallelModel:
             tuple(stop_ids),
             chat_template,
         )
-
-
-def _allow_recompiling(lengths: int) -> None:
-    """Raises Dynamo's limits, beyond which it would leave the layers uncompiled.
-
-    The second length makes it compile for any length, but attention by blocks still needs a version for
-    each number of blocks.
-    """
-    config, needed = torch.compiler.config, _VERSIONS_PER_LENGTH * lengths
-    config.recompile_limit = max(config.recompile_limit, needed)
-    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, needed)
 
 
 def internals_of(model: ParallelModel) -> ModelInternals:

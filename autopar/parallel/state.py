@@ -25,6 +25,8 @@ class RuntimeState:
     loss_scale: float = 1.0
     layer: int = -1
     batch: MicroBatch = field(init=False)
+    # Turns the last stage's output into the number to differentiate, in place of the built-in loss.
+    objective: Callable[[Any], torch.Tensor] | None = None
     weight_gradients: list[Callable[[], None]] = field(default_factory=list)  # Deferred by the last backward.
     masks_drawn: Counter[int] = field(default_factory=Counter)  # By each adapter of the running layer.
 
@@ -33,10 +35,18 @@ class RuntimeState:
 
         tp ranks draw the same mask on a tensor that they replicate, and their own on a shard.
         """
-        mesh = self.mesh
-        is_cpu = mesh.device.type == "cpu"
-        generator = torch.default_generator if is_cpu else torch.cuda.default_generators[mesh.device.index]
-        generator.manual_seed(self.seed_of(site, is_tp_shard=is_tp_shard))
+        self._seed_with(self.seed_of(site, is_tp_shard=is_tp_shard))
+
+    def seed_alike(self, row: int) -> None:
+        """Seeds the host's and the device's generators from the step and a row, the same under any plan."""
+        seed = hash((self.seed, self.step, row)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        self._seed_with(seed)
+
+    def _seed_with(self, seed: int) -> None:
+        device = self.mesh.device
+        is_cpu = device.type == "cpu"
+        (torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]).manual_seed(seed)
 
     def seed_of(self, site: int | tuple[int, ...], *, is_tp_shard: bool, is_cp_shard: bool = True) -> int:
         cp, tp = self.mesh.cp.rank if is_cp_shard else 0, self.mesh.tp.rank + 1 if is_tp_shard else 0

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from autopar.config.job import Job
+from autopar.errors import InputError
 from autopar.parallel.model import ParallelModel, internals_of
 from autopar.training.checkpoints import Checkpoint
 from autopar.training.optimizer import LossScaler, Optimizer
@@ -26,6 +27,11 @@ def restored_names(checkpoint: Checkpoint | None) -> list[str]:
 
 class TrainingState:
     def __init__(self, job: Job, model: ParallelModel, is_pretrained: bool) -> None:
+        if job.training.reference_model:
+            raise InputError(
+                "training.reference_model is for a loop of your own, and these steps would not run it; "
+                "set it to false here, or see examples/dpo.py"
+            )
         self.model, self.optimizer, self.scaler = model, Optimizer(job, model), LossScaler(job)
         self.scales_loss = job.training.precision == "fp16"
         self._max_grad_norm, self._is_pretrained = job.training.max_grad_norm, is_pretrained
