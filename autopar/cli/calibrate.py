@@ -12,7 +12,10 @@ def calibrate(
     path: JobPath,
     runs: Annotated[
         list[Path],
-        typer.Option(metavar="FILE", help="A CSV of runs, or the job's metrics.jsonl. May be repeated."),
+        typer.Option(
+            metavar="FILE",
+            help="A CSV of runs, or the job's log from autopar, Megatron or torchtitan. May be repeated.",
+        ),
     ],
     output: Annotated[
         Path | None,

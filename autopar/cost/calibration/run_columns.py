@@ -62,6 +62,10 @@ def is_read(name: str) -> bool:
     return is_job_key(name) or name in (*MEASUREMENTS, DEVICES, "status")
 
 
+def is_figure(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e30
+
+
 def check_unread_cells(row: Mapping[str, str]) -> None:
     """A setting in an unknown column would be left out, and the fit would then be of other runs."""
     for name, cell in row.items():
