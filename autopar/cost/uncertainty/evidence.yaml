@@ -1,3 +1,4 @@
+# scripts/fit_errors.py writes this file from published runs. evidence.py says what it means.
 devices:
 - a100-sxm-40gb
 - a100-sxm-80gb
@@ -10,7 +11,7 @@ devices:
 - rtx-3090
 - rtx-4090
 - rtx-a5000
-time_spread: 0.1
+time_spread: 0.095
 reach:
   deepspeed:
     tp: 1
@@ -67,40 +68,40 @@ reach:
 memory:
   megatron:
     weights:
-      states: 0.00886
-      activations: 0.08
-      logits: 0.0902
-      buffers: 0.0705
+      states: 0.008
+      activations: 0.069
+      logits: 0.093
+      buffers: 0.07
     mixture:
     - share: 0.872
-      mean: -0.406
+      mean: -0.353
       sd: 1.0
     - share: 0.128
-      mean: 8.68
-      sd: 4.1
+      mean: 9.296
+      sd: 4.347
   torchtitan:
     weights:
-      states: 0.0369
-      activations: 0.0824
-      logits: 0.125
-      buffers: 0.248
+      states: 0.036
+      activations: 0.08
+      logits: 0.12
+      buffers: 0.258
     mixture:
-    - share: 0.744
-      mean: -0.119
+    - share: 0.761
+      mean: -0.124
       sd: 1.0
-    - share: 0.256
-      mean: -7.27
-      sd: 1.75
+    - share: 0.239
+      mean: -5.67
+      sd: 1.807
   transformers:
     weights:
-      states: 0.0202
-      activations: 0.0519
-      logits: 0.0774
+      states: 0.02
+      activations: 0.052
+      logits: 0.077
       buffers: 0.116
     mixture:
     - share: 0.885
-      mean: 0.0527
+      mean: 0.053
       sd: 1.0
     - share: 0.115
       mean: -0.527
-      sd: 2.45
+      sd: 2.446
