@@ -278,7 +278,13 @@ class Fit:
         """The standard deviation to expect of a new run, from a prior and the errors on held-out runs."""
         moved = np.abs(self.found - self.before)
         prior = math.hypot(scatter, _DISTRUST * float(np.median(moved[moved > 0])) if moved.any() else 0.0)
-        unseen = np.abs(self._held_out(scored))
+        if len(scored) < 2:
+            return prior
+        before = self.before[np.isin(self.rows, scored)]
+        # With about as many unknowns as runs, a fit without one run can land anywhere. The runs' scatter
+        # around one common factor is then the better guide.
+        around_one_factor = before - (before.sum() - before) / (len(before) - 1)
         # A quantile is taken since the ranges state one, and since one wild run would rule a mean square.
-        seen = float(np.quantile(unseen, 0.8)) / RANGE_SCORE if len(unseen) else 0.0
-        return math.sqrt((_PRIOR_RUNS * prior**2 + len(unseen) * seen**2) / (_PRIOR_RUNS + len(unseen)))
+        seen = min(np.quantile(np.abs(errors), 0.8) for errors in (self._held_out(scored), around_one_factor))
+        variance = _PRIOR_RUNS * prior**2 + len(scored) * (float(seen) / RANGE_SCORE) ** 2
+        return math.sqrt(variance / (_PRIOR_RUNS + len(scored)))
