@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from math import prod
 
-from autopar.models.blocks import Block, Split, sharded_dim
+from autopar.models.blocks import Block, PositionRead, Split, sharded_dim
 
 # A figure for a micro-batch of b sequences of s tokens: c0 + c1 s + c2 b s + c3 b s^2.
 Curve = tuple[float, float, float, float]
@@ -118,6 +118,7 @@ class LayerType:
     ops: tuple[Op, ...] = ()
     saved: tuple[Saved, ...] = ()
     tuple_length: int = 0  # The length of the tuple that a layer returns, or 0 for a bare tensor.
+    position_reads: tuple[PositionRead, ...] = ()  # The embedding has all those outside the layers.
 
     @property
     def size(self) -> int:
@@ -161,9 +162,24 @@ class ModelGraph:
     side_inputs: tuple[SideInput, ...] = ()
     needs_sequence_parallel: str | None = None  # The reason, if tp works only with it.
     loss_chunks: int = 0  # It is 0 if the loss is not chunked.
+    # Without token ids, `vocab_size` is the number of the output's elements for each token.
+    takes_token_ids: bool = True
+    stops_after: str = ""  # The head, if the forward must be given targets and left before its own loss.
+    # The first layer's further tensor arguments that a pipeline sends with the hidden state, such as a
+    # diffusion model's conditioning: their places among those arguments, and their size in tokens of a row.
+    carried: tuple[int, ...] = ()
+    carried_tokens: int = 0
+    carried_bytes_per_token: int = 0
 
     def layer_type(self, name: str) -> LayerType:
         return next(layer_type for layer_type in self.layer_types if layer_type.name == name)
+
+    @property
+    def sees_later_tokens(self) -> bool:
+        """Whether it is a bidirectional or an encoder-decoder model of tokens."""
+        return self.takes_token_ids and (
+            "train" in self.unsupported or self.architecture.endswith("ForMaskedLM")
+        )
 
     @property
     def layer_counts(self) -> Counter[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from math import gcd
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,34 @@ class MixerSharding:
     divide_attrs: tuple[str, ...] = ()
 
 
+class Resize(NamedTuple):
+    """A call in a block's forward that states sizes of a tensor which tp splits (see resizing.py).
+
+    Sizes are the unsplit block's. A 0 stands for one that varies with the batch or the length.
+    """
+
+    op: str  # reshape, expand, unflatten, split or slice
+    shape: tuple[int, ...]  # of the input
+    dim: int  # the input's split dim
+    sizes: tuple[int, ...]  # the result's shape, the sizes of the pieces, or the slice's bounds
+    at: int = 0  # the result's split dim, within `sizes`
+
+
+class PositionRead(NamedTuple):
+    """A call by which a forward of the user's own takes the first positions (see direct.py)."""
+
+    op: str  # arange or slice
+    shape: tuple[int, ...]  # The table's; or the arange's, where 0 stands for the sequence's length.
+    dim: int = 0  # The table's dim of positions.
+
+
 @dataclass(frozen=True)
 class Block:
-    """A module of a layer, such as attention or an MLP, that tp splits or replicates as a whole."""
+    """A part of a layer, such as attention or an MLP, that tp splits or replicates as a whole.
+
+    Most blocks are a module. An inline block shares a module's forward with other work, as linears that
+    sit directly in the layer do. Its `path` is then that of its last linear.
+    """
 
     path: str
     kind: str  # attention, mlp, moe, mixer or other
@@ -62,10 +88,27 @@ class Block:
     experts: int = 0
     experts_path: str = ""  # set when the experts run on autopar's kernel, which ep needs
     top_k: int = 0
+    resizes: tuple[Resize, ...] = ()
+    # Only inline blocks have these. The paths are within the layer.
+    inline_in: str = ""  # the module whose forward runs it
+    members: tuple[str, ...] = ()  # its linears, and the modules between them
     # Only overrides set these.
     divided_counts: tuple[int, ...] = ()  # the values of the attributes that they add to divide_attrs
     on_own_tokens: bool = False  # It is replicated over tp, and runs on each rank's sequence shard.
     on_dtensors: bool = False
+
+    @property
+    def host(self) -> str:
+        """The module whose forward runs the block. `splits` and `output` are named within it."""
+        return self.inline_in if self.members else self.path
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return self.members or (self.path,)
+
+    def holds(self, path: str) -> bool:
+        """Whether a module or a parameter, named within the layer, belongs to the block."""
+        return any(is_within(path, module) for module in self.modules)
 
     def allows(self, ranks: int) -> bool:
         segments = [segment for split in self.splits.values() for segment in split.segments]
