@@ -16,6 +16,7 @@ SLOW_FILES = frozenset(
         "measuring/test_launching.py",
         "models/test_source.py",
         "modules/test_matching.py",
+        "parallel/test_checkpoints.py",
         "parallel/test_compile.py",
         "parallel/test_device_placement.py",
         "parallel/test_footprint.py",

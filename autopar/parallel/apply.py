@@ -211,6 +211,7 @@ def fill(parallel: ParallelModel, model: nn.Module | None = None) -> None:
         copy_from(model, shards)
     elif folder := weights_folder(job):
         load_pretrained(skeleton, shards, folder, spec and spec.state_dict_adapter, build=build)
+        internals.pretrained = folder
     else:
         initialise(skeleton, shards, job.training.seed, build=build)
     initialise_adapters(internals.shards, job.training.seed)

@@ -3,18 +3,24 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from autopar.errors import InputError
+from autopar.parallel import checkpoint
 from autopar.parallel.balance import Balancer
 from autopar.parallel.gradients import gradient_norm
 from autopar.parallel.internals import ModelInternals
+from autopar.parallel.optimizer_state import OptimizerState
 from autopar.parallel.own_loss import LossFn
 from autopar.parallel.reference import Reference
+from autopar.parallel.state_dict import NamedTensors
 from autopar.parallel.steps import Steps
 from autopar.weights.saving import save_trained
+
+_MODULE_ATTRIBUTES = frozenset(dir(nn.Module()))
 
 
 class ParallelModel:
@@ -27,7 +33,17 @@ class ParallelModel:
 
     def __init__(self, internals: ModelInternals, balancer: Balancer) -> None:
         self._internals, self._balancer = internals, balancer
-        self._steps = Steps(internals, balancer)
+        self._steps, self._tensors = Steps(internals, balancer), NamedTensors(internals)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """Explains itself to code that takes it for a module, as PyTorch's `get_state_dict` does."""
+        reason = f"ParallelModel has no attribute {name!r}"
+        if name in _MODULE_ATTRIBUTES:
+            reason += (
+                ", as it is no nn.Module. For checkpoints, use its state_dict and load_state_dict, "
+                "or save_checkpoint and load_checkpoint"
+            )
+        raise AttributeError(reason)
 
     @property
     def dp_rank(self) -> int:
@@ -39,15 +55,11 @@ class ParallelModel:
         return self._internals.mesh.dp.size
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's shards, under the unmodified model's names."""
-        return (
-            (shard.name, shard.tensor)
-            for shard in self._internals.shards
-            if isinstance(shard.tensor, nn.Parameter)
-        )
+        """The parameters of this rank's stages, under the unmodified model's names and in its shapes."""
+        return ((shard.name, parameter) for shard, parameter in self._tensors.parameters)
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """This rank's shards, for an optimizer."""
+        """The parameters of this rank's stages, for an optimizer."""
         return (parameter for _, parameter in self.named_parameters())
 
     def forward_backward(
@@ -96,7 +108,8 @@ class ParallelModel:
         """Return the whole model's gradient norm, and scale the gradients down to `max_norm` if it is set."""
         norm = float(gradient_norm(self._internals.shards, self._internals.mesh))
         if max_norm and self._internals.spec and self._internals.spec.clip_grad_fn:
-            own = self._internals.spec.clip_grad_fn(list(self.parameters()), max_norm)
+            shards = [shard.tensor for shard, _ in self._tensors.parameters]
+            own = self._internals.spec.clip_grad_fn(shards, max_norm)
             return norm if own is None else float(own.full_tensor() if hasattr(own, "full_tensor") else own)
         if max_norm and norm + 1e-6 > max_norm:
             self._internals.scale_gradients(max_norm / (norm + 1e-6))
@@ -105,6 +118,34 @@ class ParallelModel:
     def update_router_biases(self) -> None:
         """Update routers that balance by a bias, as DeepSeek-V3's do. Call it after each optimizer step."""
         self._balancer.update_biases(self._internals.job.training.router_bias_rate)
+
+    def state_dict(self, *, full: bool = False) -> dict[str, Tensor]:
+        """This rank's parameters and buffers, for `torch.distributed.checkpoint`. They are not copies.
+
+        With `full`, rank 0 gets copies of the whole model's on its CPU, and the other ranks an empty dict.
+        """
+        return self._tensors.whole_state_dict() if full else self._tensors.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Take what `state_dict` gave, or an unsharded model's, on every rank or on rank 0 alone."""
+        self._tensors.load(state_dict)
+        self._internals.pretrained = None
+
+    def save_checkpoint(
+        self, folder: str | Path, optimizer: Optimizer | None = None, *, extra: Any = None
+    ) -> None:
+        """Write a checkpoint that any plan resumes. It replaces the folder's last one only once it is whole.
+
+        Rank 0's `extra` is stored too, such as the step and a scheduler's state dict.
+        """
+        checkpoint.save_checkpoint(self._internals, Path(folder).absolute(), self._state_of(optimizer), extra)
+
+    def load_checkpoint(self, folder: str | Path, optimizer: Optimizer | None = None) -> Any:
+        """Restore what `save_checkpoint` wrote under any plan, and return its `extra`."""
+        return checkpoint.load_checkpoint(self._internals, Path(folder).absolute(), self._state_of(optimizer))
+
+    def _state_of(self, optimizer: Optimizer | None) -> OptimizerState | None:
+        return None if optimizer is None else OptimizerState(optimizer, self._tensors.parameters)
 
     def save_pretrained(
         self,

@@ -54,18 +54,25 @@ class ParameterRef:
             if dim is not None:
                 size = -(-sum(length for _, length in spans[dim]) // ranks)
                 spans[dim] = narrowed(spans[dim], rank * size, size)
+        is_primary = self.is_primary_copy and self.is_first_in_stage(mesh)
         held = tuple(sum(length for _, length in dim) for dim in spans)
         if self.is_nf4:
-            return Nf4Shard(self.name, self.shape, tensor, tuple(spans), self._is_primary(mesh), mesh.device)
+            return Nf4Shard(self.name, self.shape, tensor, tuple(spans), is_primary, mesh.device)
         if all(self.shape) and held != local_of(tensor).shape:  # FSDP2 flattens an empty tensor.
             raise InputError(
                 f"{self.name} was given shape {tuple(tensor.shape)}; shard it as a DTensor instead"
             )
-        return Shard(self.name, self.shape, tensor, tuple(spans), self._is_primary(mesh))
+        return Shard(self.name, self.shape, tensor, tuple(spans), is_primary)
 
-    def _is_primary(self, mesh: Mesh) -> bool:
-        """Whether this rank is the first of those that hold the same elements, along every axis."""
-        tensor, is_primary = self.tensor, self.is_primary_copy
+    @property
+    def is_split(self) -> bool:
+        """Whether the ranks of its stage hold different parts of it."""
+        order = sharding_order(self.tensor) if isinstance(self.tensor, DTensor) else []
+        return all(self.shape) and (self.is_cut or any(dim is not None and n > 1 for dim, _, n in order))
+
+    def is_first_in_stage(self, mesh: Mesh) -> bool:
+        """Whether this rank is the first of its stage's that hold the same elements, along every axis."""
+        tensor, is_primary = self.tensor, True
         names: tuple[str, ...] = ()
         is_on_dp_mesh = False
         if isinstance(tensor, DTensor):

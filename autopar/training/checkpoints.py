@@ -2,21 +2,19 @@
 
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch.distributed as dist
-
 from autopar.errors import AutoparError, InputError
 from autopar.training.feedback import warn
 from autopar.training.identity import Identity
-from autopar.training.manifest import DamagedError, Manifest, checksum_of
-from autopar.weights.distributed import read_shards, write_shards
+from autopar.training.manifest import Manifest
+from autopar.weights.checksums import DamagedError, check_files, plain_errors, write_checked
+from autopar.weights.distributed import read_shards
 from autopar.weights.files import flush_to_disk
-from autopar.weights.ranks import by_first_rank, on_every_rank, own_rank
+from autopar.weights.ranks import by_first_rank, own_rank
 from autopar.weights.shards import Shard
 
 
@@ -55,7 +53,7 @@ class Checkpoints:
             try:
                 manifest = by_first_rank(partial(Manifest.read, self.path(step)))
                 identity.check(manifest.identity, self.path(step))
-                on_every_rank(partial(_check_files, self.path(step), manifest))
+                check_files(self.path(step), manifest.checksums)
             except DamagedError as error:
                 damaged[step] = error
                 continue
@@ -74,8 +72,7 @@ class Checkpoints:
     def save(self, manifest: Manifest, shards: list[Shard]) -> None:
         try:
             by_first_rank(self._clear)
-            write_shards(shards, self._partial)
-            checksums = {name: crc for own in on_every_rank(self._own_checksums) for name, crc in own.items()}
+            checksums = write_checked(shards, self._partial)
             by_first_rank(partial(self._commit, manifest, checksums))
         except AutoparError as error:
             by_first_rank(partial(shutil.rmtree, self._partial, ignore_errors=True))
@@ -99,7 +96,7 @@ class Checkpoints:
         )
 
     def _list(self) -> list[int]:
-        with _plain_errors(self._folder):
+        with plain_errors(self._folder):
             self._folder.mkdir(exist_ok=True)
             self._clear()
             names = [path.name for path in self._folder.iterdir()]
@@ -113,33 +110,12 @@ class Checkpoints:
     def _set_aside(self, step: int) -> Path:
         aside = self.path(step).with_suffix(".damaged")
         shutil.rmtree(aside, ignore_errors=True)
-        with _plain_errors(aside):
+        with plain_errors(aside):
             return self.path(step).rename(aside)
 
-    def _own_checksums(self) -> dict[str, int | None]:
-        """Returns checksums of the files that this rank wrote, which its node still has in its page cache."""
-        paths = list(self._partial.glob(f"__{own_rank()}_*"))
-        return {
-            path.name: checksum_of(path) for path in paths + [self._partial / ".metadata"] * (own_rank() == 0)
-        }
-
     def _commit(self, manifest: Manifest, checksums: dict[str, int]) -> None:
-        with _plain_errors(self._partial):
+        with plain_errors(self._partial):
             replace(manifest, checksums=checksums).write(self._partial)
-            flush_to_disk([*(self._partial / name for name in checksums), self._partial])
+            flush_to_disk([self._partial])
             self._partial.rename(self.path(manifest.step))
             flush_to_disk([self._folder])
-
-
-def _check_files(folder: Path, manifest: Manifest) -> None:
-    for name in sorted(manifest.checksums)[own_rank() :: dist.get_world_size()]:
-        if (found := checksum_of(folder / name)) != manifest.checksums[name]:
-            raise DamagedError(f"{name} is {'missing' if found is None else 'not what was written'}")
-
-
-@contextmanager
-def _plain_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise AutoparError(f"{error.filename or path}: {error.strerror}") from None

@@ -146,8 +146,8 @@ class Optimizer:
         )
 
     def zero_grad(self) -> None:
-        for parameter in self._model.parameters():
-            parameter.grad = None
+        for shard in internals_of(self._model).shards:
+            shard.tensor.grad = None
 
     def state_shards(self) -> list[Shard]:
         """Each state, laid out as its parameter is. Writing to one changes the optimizer."""

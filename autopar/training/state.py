@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from autopar.config.job import Job
 from autopar.errors import InputError
@@ -55,15 +55,8 @@ class TrainingState:
 
     def shards(self) -> list[Shard]:
         """Lists what a checkpoint stores. Constant buffers and frozen pretrained weights are left out."""
-        persistent = internals_of(self.model).skeleton.state_dict()
-
-        def is_stored(shard: Shard) -> bool:
-            if isinstance(shard.tensor, nn.Parameter):
-                return shard.tensor.requires_grad or not self._is_pretrained
-            return shard.name in persistent
-
         own = {
-            _MODEL: filter(is_stored, internals_of(self.model).shards),
+            _MODEL: internals_of(self.model).persistent_shards(with_frozen=not self._is_pretrained),
             _OPTIMIZER: self.optimizer.state_shards(),
         }
         return [

@@ -69,11 +69,16 @@ def _first_failure(failed: dcp.CheckpointException) -> AutoparError:
     return AutoparError(f"{getattr(error, 'strerror', None) or one_line(error)} on rank {rank}")
 
 
-def _chunks(shard: Shard, most_elements: int) -> Iterator[tuple[dcp.ChunkStorageMetadata, Index]]:
+def chunks_of(shard: Shard, most_elements: int) -> Iterator[tuple[dcp.ChunkStorageMetadata, Index]]:
     for whole, local in shard.boxes():
         for block in blocks(whole, most_elements):
             corner = torch.Size(side.start for side in block)
             yield dcp.ChunkStorageMetadata(corner, torch.Size(shape_of(block))), moved(block, whole, local)
+
+
+def write_item(key: str, shard: Shard, chunk: dcp.ChunkStorageMetadata) -> dcp.WriteItem:
+    data = TensorWriteData(chunk, TensorProperties(shard.dtype), torch.Size(shard.shape))
+    return dcp.WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
 
 
 def _elements(shapes: Iterable[torch.Size]) -> int:
@@ -97,11 +102,9 @@ class _Saving(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
         for shard in self._shards:
-            for chunk, local in _chunks(shard, CHUNK_ELEMENTS):
-                index = MetadataIndex(shard.name, chunk.offsets)
-                data = TensorWriteData(chunk, TensorProperties(shard.dtype), torch.Size(shard.shape))
-                items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                self._blocks[index] = shard, local
+            for chunk, local in chunks_of(shard, CHUNK_ELEMENTS):
+                items.append(write_item(shard.name, shard, chunk))
+                self._blocks[items[-1].index] = shard, local
         return dcp.SavePlan(items)
 
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
@@ -130,7 +133,7 @@ class _Loading(dcp.DefaultLoadPlanner):
         assert self.metadata is not None
         items = []
         for shard in self._shards:
-            for chunk, local in _chunks(shard, shard.local.numel()):
+            for chunk, local in chunks_of(shard, shard.local.numel()):
                 view = shard.local[local]
                 stored = self.metadata.state_dict_metadata.get(shard.name)
                 if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != tuple(shard.shape):

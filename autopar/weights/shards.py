@@ -6,7 +6,6 @@ from itertools import accumulate, product
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 Spans = tuple[tuple[int, int], ...]  # Starts and lengths along one dim, in the order of their storage.
 Index = tuple[slice, ...]
@@ -76,7 +75,7 @@ class EncodedShard(Shard):
 
 def local_of(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def narrowed(spans: Spans, start: int, length: int) -> Spans:

@@ -59,7 +59,7 @@ def clip_and_save(job, folder):
         "figures": (loss, norm),
         "largest": max(float(local_of(parameter.grad).abs().max()) for parameter in model.parameters()),
         "stage": type(internals_of(model).stages[0].model),
-        "split": {name.split(".")[-2] for name, p in model.named_parameters() if isinstance(p, DTensor)},
+        "split": {s.name.split(".")[-2] for s in internals_of(model).shards if isinstance(s.tensor, DTensor)},
     }
 
 

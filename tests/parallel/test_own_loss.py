@@ -1,8 +1,11 @@
 """`loss_fn` and `log_probs` under each plan, against one plain process that runs each row alone."""
 
+import math
 import runpy
+import sys
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -23,6 +26,9 @@ PLANS = {
     "pp": {"pp": 2, "pp_schedule": "1f1b", "training": {"global_batch_size": 4}},
     "pairs split over micro-batches": {"dp": 2, "training": {"micro_batch_size": 1}},
     "interleaved": {"pp": 2, "pp_schedule": "interleaved_1f1b", "pp_virtual_stages": 2},
+    "gpipe": {"pp": 2, "pp_schedule": "gpipe", "training": {"global_batch_size": 2}},
+    "zero bubble": {"pp": 2, "pp_schedule": "interleaved_zero_bubble", "pp_virtual_stages": 2},
+    "zbv": {"pp": 2, "pp_schedule": "zbv"},
     "dualpipev": {"pp": 2, "pp_schedule": "dualpipev"},
 }
 WIDTH = 24
@@ -148,7 +154,11 @@ def job_of(plan):
 
 def on_ranks():
     noisy = cpu_job("deepseek_v3", dp=2, ep=2, recompute="full", config={"attention_dropout": 0.3})
+    with patch.object(sys, "argv", ["dpo.py", str(ROOT / "studies" / "tiny-cpu.yaml")]):
+        with patch.object(torch.distributed, "destroy_process_group"):
+            example = runpy.run_path(str(ROOT / "examples" / "dpo.py"), run_name="__main__")["losses"]
     return {name: under_a_plan(job_of(plan)) for name, plan in PLANS.items()} | {
+        "example": example,
         "noisy": with_dropout_and_routers(noisy),
         "balanced": balanced(cpu_job("qwen3_moe", dp=2, ep=2, config=BALANCED)),
         "refusals": refusals(cpu_job("llama", tp=2)),
@@ -225,3 +235,8 @@ def test_the_balance_loss_is_added_once_and_averaged_over_the_real_rows(by_rank)
 
 def test_a_loss_that_cannot_be_right_is_refused(by_rank):
     assert [results["refusals"] for results in by_rank] == [6, 6]
+
+
+def test_the_dpo_example_starts_at_its_reference_and_learns(by_rank):
+    first, *_, last = by_rank[0]["example"]
+    assert first == pytest.approx(math.log(2)) and last < first / 2
