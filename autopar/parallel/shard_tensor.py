@@ -34,6 +34,9 @@ class Spread:
     is_split: bool = False  # Otherwise each of them holds all of it.
     counts_here: bool = True  # True on one of the stage's ranks that hold the same elements.
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Spread":
+        return self  # Process groups cannot be copied.
+
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         total = tensor.to(self.mesh.device)
         for axis in (self.mesh.tp, self.mesh.cp, self.mesh.dp):
@@ -141,6 +144,8 @@ class ShardTensor(WrapperTensor):
         own = _shard_tensors((args, kwargs))
         for tensor in own:
             _refuse_encoded(tensor)
+        if op is _aten.new_empty.default and tuple(args[1]) == args[0].shape:  # As `async_save` stages it.
+            return args[0].holding(op(args[0].to_local(), args[0].to_local().shape, **kwargs))
         if op is FOREACH_NORM:
             return [_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
         if op is _aten.linalg_vector_norm.default and len(args) <= 2:
@@ -299,7 +304,8 @@ def _norm(tensor: Tensor, order: float = 2, dtype: torch.dtype | None = None) ->
         norm = torch.linalg.vector_norm(tensor.full_tensor(), order, dtype=dtype)
     else:
         counted = local if spread.counts_here and local.numel() else local.new_zeros(1)
-        own = torch.linalg.vector_norm(counted, order, dtype=dtype).double()
+        wide = torch.promote_types(dtype or tensor.dtype, torch.float32)
+        own = torch.linalg.vector_norm(counted, order, dtype=wide).double()
         if order == math.inf:
             norm = spread.all_reduce(own, dist.ReduceOp.MAX)
         else:

@@ -154,9 +154,9 @@ def job_of(plan):
 
 def on_ranks():
     noisy = cpu_job("deepseek_v3", dp=2, ep=2, recompute="full", config={"attention_dropout": 0.3})
-    with patch.object(sys, "argv", ["dpo.py", str(ROOT / "studies" / "tiny-cpu.yaml")]):
-        with patch.object(torch.distributed, "destroy_process_group"):
-            example = runpy.run_path(str(ROOT / "examples" / "dpo.py"), run_name="__main__")["losses"]
+    arguments = patch.object(sys, "argv", ["dpo.py", str(ROOT / "studies" / "tiny-cpu.yaml")])
+    with arguments, patch.object(torch.distributed, "destroy_process_group"):
+        example = runpy.run_path(str(ROOT / "examples" / "dpo.py"), run_name="__main__")["losses"]
     return {name: under_a_plan(job_of(plan)) for name, plan in PLANS.items()} | {
         "example": example,
         "noisy": with_dropout_and_routers(noisy),
