@@ -23,6 +23,7 @@ SLOW_FILES = frozenset(
         "parallel/test_frozen.py",
         "parallel/test_handlers.py",
         "parallel/test_hooks.py",
+        "parallel/test_images.py",
         "parallel/test_lora.py",
         "parallel/test_nccl_rules.py",
         "parallel/test_overrides.py",
@@ -42,6 +43,7 @@ SLOW_FILES = frozenset(
         "training/test_tutorial.py",
         "verify/test_fidelity.py",
         "verify/test_twin.py",
+        "verify/test_twin_images.py",
         "verify/test_verify.py",
         "weights/test_saving.py",
     )

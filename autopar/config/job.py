@@ -243,6 +243,7 @@ class DataSection(Section):
     too_long: Annotated[Literal["auto", "truncate", "drop"], AnyCase] = "auto"
     shuffle: Flag = True
     packing: Flag = False
+    images: Flag = True  # If false, the rows' image columns are ignored, even for a model with a tower.
 
     @property
     def has_validation(self) -> bool:

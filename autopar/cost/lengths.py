@@ -2,10 +2,12 @@
 
 The cost terms know only full rows. So the workload is priced at a few lengths, and the results are mixed,
 with weights that interpolate linearly between those lengths. Time takes the distribution of a micro-batch's
-longest row, and memory the longest row of all.
+longest row, and memory the longest row of all. Where rows have images, each length is priced twice: with
+the mean number of patches in a row, and with the most.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -14,6 +16,7 @@ import numpy as np
 from autopar.cost.candidates import Candidates
 from autopar.cost.engines import profile_of
 from autopar.data.lengths import Lengths
+from autopar.data.patches import Patches
 from autopar.graph.records import ModelGraph, Op
 from autopar.plan.padding import Padding, pads_to_longest_row
 from autopar.plan.workload import Workload
@@ -47,16 +50,23 @@ class LengthGrid:
         self.lengths = np.unique(
             [*spaced, *longest, min(2 * max(longest), workload.seq_len), workload.seq_len]
         )
-        self.longest = int(self.lengths.searchsorted(finest.length(lengths.longest)))
+        self._patches = workload.patches
+        self._longest = int(self.lengths.searchsorted(finest.length(lengths.longest)))
+        self.longest = self._longest + len(self.lengths) * bool(self._patches)  # Its place in `workloads`.
         self._known: dict[tuple[int | None, Padding], np.ndarray] = {}
 
     @cached_property
     def workloads(self) -> list[Workload]:
-        """For each length, the workload whose rows all have it."""
+        """For each length, the workload whose rows all have it. With images, those of the mean come first."""
         graph, job, tokens = self._workload.graph, self._workload.job, self._rows.document_tokens
         if tokens and profile_of(self._workload.engine).has_kernel_for_every_mixer:
             graph = _within_documents(graph, tokens)
-        sections = (job.training.model_copy(update={"seq_len": length}) for length in self.lengths.tolist())
+        patches = [_whole_mean(self._patches), self._patches.most] if self._patches else []
+        sections = (
+            job.training.model_copy(update={"seq_len": length, "vision_tokens": count})
+            for count in patches or [job.training.vision_tokens]
+            for length in self.lengths.tolist()
+        )
         return [
             replace(self._workload, graph=graph, job=job.model_copy(update={"training": training}))
             for training in sections
@@ -65,9 +75,11 @@ class LengthGrid:
     @cached_property
     def least(self) -> Weights:
         """The weights where each row is padded by itself. No plan pads less, so they give lower bounds."""
-        return Weights(
-            self._longest_of(1, self._padding(1, 1, False)), np.eye(len(self.lengths))[self.longest]
+        time, memory = (
+            self._longest_of(1, self._padding(1, 1, False)),
+            np.eye(len(self.lengths))[self._longest],
         )
+        return Weights(*self._with_patches(time, memory, lambda patches: patches.mean))
 
     def weights(self, plans: Candidates) -> Weights:
         first, place = plans.distinct((*_OPTIONS, "pp_size", "compile"))
@@ -79,13 +91,30 @@ class LengthGrid:
         batch, is_piped = self._workload.global_batch_size, plan["pp_size"] > 1
         padding = self._padding(tp, cp, bool(is_piped or plan["compile"]))
         memory = self._longest_of(None, padding)
-        if is_piped:  # A dp rank pads its whole step alike, and the step ends with the slowest rank.
-            return self._longest_of(batch, padding), memory
         # Ranks that exchange weights, gradients or experts' tokens in each micro-batch wait for its longest
         # row. The others meet once a step, by when their differences have averaged out by the square root.
         in_step = min(max(-(-shard // cp) if zero_stage >= 2 else 1, -(-ep // (tp * cp)), 1), dp)
+        averaging = math.sqrt(max(batch / (rows * dp), 1))
+
+        def waited_for(patches: Patches) -> float:
+            """A micro-batch adds up its rows' patches, so their differences average out within it too."""
+            own, slowest = patches.most_of(1 if is_piped else in_step), patches.most_of(dp)
+            return patches.mean + (own + (slowest - own) / averaging - patches.mean) / math.sqrt(rows)
+
+        if is_piped:  # A dp rank pads its whole step alike, and the step ends with the slowest rank.
+            return self._with_patches(self._longest_of(batch, padding), memory, waited_for)
         own, slowest = self._longest_of(rows * in_step, padding), self._longest_of(rows * dp, padding)
-        return own + (slowest - own) / math.sqrt(max(batch / (rows * dp), 1)), memory
+        return self._with_patches(own + (slowest - own) / averaging, memory, waited_for)
+
+    def _with_patches(
+        self, time: np.ndarray, memory: np.ndarray, timed: Callable[[Patches], float]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Spreads the lengths' weights over the mean and the most patches. Time is priced at `timed` ones."""
+        if (patches := self._patches) is None:
+            return time, memory
+        mean = _whole_mean(patches)
+        share = min(max(timed(patches) - mean, 0) / max(patches.most - mean, 1), 1)
+        return np.append(time * (1 - share), time * share), np.append(0 * memory, memory)
 
     def _padding(self, tp: int, cp: int, is_coarse: bool) -> Padding:
         job, seq_len = self._workload.job, self._workload.seq_len
@@ -114,6 +143,10 @@ def length_grid(workload: Workload) -> LengthGrid | None:
     """Returns None where the data's lengths are unknown, so that every row is taken to be full."""
     lengths = workload.lengths
     return LengthGrid(workload, lengths) if lengths else None
+
+
+def _whole_mean(patches: Patches) -> int:
+    return max(math.ceil(patches.mean), 1)
 
 
 @lru_cache(maxsize=64)

@@ -3,12 +3,14 @@
 All layers of one type cost the same, so a pipeline rank costs the sum of the parts that it holds.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-from autopar.graph.records import LayerType
+from autopar.graph.records import WHOLE, LayerType, ModelGraph
+from autopar.models.blocks import is_within
+from autopar.models.images import IMAGE_FAMILIES
 from autopar.plan.workload import Workload
 
 
@@ -24,6 +26,7 @@ class LayerGroup:
     count: int
     seq_len: int  # 0 for a tower that the batch never reaches.
     owns_parameters: bool = True
+    has_backward: bool = True  # False for a frozen tower, whose forward keeps nothing.
 
     @property
     def is_layer(self) -> bool:
@@ -80,11 +83,29 @@ def parts_of(workload: Workload) -> Parts:
     embedding, head = len(names), len(names) + 1
     groups = [LayerGroup(index, graph.layer_type(name), 1, seq_len) for index, name in enumerate(names)]
     groups += [LayerGroup(embedding, graph.embedding, 1, seq_len), LayerGroup(head, graph.head, 1, seq_len)]
+    patches = workload.job.training.vision_tokens or (workload.patches.most if workload.patches else 0)
     for name, count in topology.towers.items():
-        groups.append(
-            LayerGroup(embedding, graph.layer_type(name), count, workload.job.training.vision_tokens)
-        )
+        tower = graph.layer_type(name)
+        tower = _whole(tower) if graph.takes_images and workload.engine.name == "torch" else tower
+        groups.append(LayerGroup(embedding, tower, count, patches, has_backward=_tower_has_backward(graph)))
     for name, count in topology.predictors.items() if workload.engine.builds_mtp else ():
         groups.append(LayerGroup(head, graph.layer_type(name), count, seq_len))
         groups.append(LayerGroup(head, graph.head, count, seq_len, owns_parameters=False))
     return Parts(tuple(groups), np.array([names.index(name) for name in topology.layers]), len(names))
+
+
+def _whole(tower: LayerType) -> LayerType:
+    """Engine torch runs the whole tower on each tp rank, even under sequence parallelism, and uncompiled."""
+    ops = tuple(replace(op, sharding=WHOLE, fusion="") for op in tower.ops)
+    return replace(
+        tower, ops=ops, saved=tuple(replace(each, sharding=WHOLE, fusion="") for each in tower.saved)
+    )
+
+
+def _tower_has_backward(graph: ModelGraph) -> bool:
+    if not graph.takes_images:
+        return True
+    stem = IMAGE_FAMILIES[graph.model_type].stem
+    before = (each for each in graph.embedding.parameters if any(is_within(each.name, path) for path in stem))
+    within = (each for layer in graph.towers for each in graph.layer_type(layer.kind).parameters)
+    return any(each.trainable for each in (*before, *within))

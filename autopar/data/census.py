@@ -23,10 +23,12 @@ from autopar.data.sources import job_source
 from autopar.data.tokenizer import JobTokenizer, TokenizerNotLoadedError
 from autopar.errors import InputError
 from autopar.graph.cache import cache_folder, digest
-from autopar.weights.companions import tokenizer_name, tokenizer_revision
+from autopar.models.images import reads_images
+from autopar.weights.companions import processor_source, tokenizer_name, tokenizer_revision
 
 MOST_TOKENS_READ = 1 << 22
-_FORMAT_VERSION = 1
+MOST_IMAGES_READ = 512
+_FORMAT_VERSION = 2
 _transformers_version = cache(lambda: version("transformers"))
 _found: dict[tuple[Path, str], "Census | str"] = {}  # By file and stamp: the census, or why there is none.
 
@@ -36,6 +38,8 @@ class Census:
     documents: tuple[tuple[int, ...], ...]  # Each entry is a length, whether it may be split, and a count.
     is_sampled: bool = False
     scale: float | None = 1.0  # The source's rows for each one that was read; None if they were not counted.
+    # Of the documents with images. Each entry is a length, the image tokens, their patches, and a count.
+    images: tuple[tuple[int, ...], ...] = ()
 
     @property
     def longest(self) -> int:
@@ -47,14 +51,21 @@ class Tally:
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[int, int]] = Counter()
+        self._images: Counter[tuple[int, int, int]] = Counter()
 
     def of(self, found: Iterable[Document]) -> Iterator[Document]:
         for document in found:
             self._counts[document.tokens.shape[1], int(document.is_text)] += 1
+            if images := [image for _, image in document.images]:
+                tokens, patches = sum(each.tokens for each in images), sum(each.patches for each in images)
+                self._images[document.tokens.shape[1], tokens, patches] += 1
             yield document
 
     def entries(self) -> list[list[int]]:
         return [[*key, count] for key, count in sorted(self._counts.items())]
+
+    def image_entries(self) -> list[list[int]]:
+        return [[*key, count] for key, count in sorted(self._images.items())]
 
 
 def census_of(job: Job, vocab_size: int, validation: bool = False) -> Census:
@@ -70,9 +81,11 @@ def census_of(job: Job, vocab_size: int, validation: bool = False) -> Census:
     return found
 
 
-def record_census(job: Job, vocab_size: int, validation: bool, entries: list[list[int]]) -> None:
+def record_census(
+    job: Job, vocab_size: int, validation: bool, entries: list[list[int]], images: list[list[int]]
+) -> None:
     """Keeps the counts of the data's index, which take the place of any sample."""
-    place, census = _place(job, vocab_size, validation), Census(tuple(map(tuple, entries)))
+    place, census = _place(job, vocab_size, validation), Census(_frozen(entries), images=_frozen(images))
     _found[place] = census if _stored(*place) == census else _store(census, *place)
 
 
@@ -86,17 +99,24 @@ def _taken(job: Job, vocab_size: int, validation: bool) -> Census:
     sample = sample_of(source)
     if not sample.rows:
         raise InputError(f"{source.name} has no rows")
-    tally, tokens, read = Tally(), 0, 0
-    while read < len(sample.rows) and tokens < MOST_TOKENS_READ:
+    tally, tokens, images, read = Tally(), 0, 0, 0
+    while read < len(sample.rows) and tokens < MOST_TOKENS_READ and images < MOST_IMAGES_READ:
         try:
-            found = list(documents(iter(sample.rows[read : read + 64]), tokenizer, vocab_size))
+            rows = iter(sample.rows[read : read + 64])
+            found = list(documents(rows, tokenizer, vocab_size, folder=source.folder))
         except TokenizerNotLoadedError:
             tokenizer.load()
             continue
         tokens += sum(document.tokens.shape[1] for document in tally.of(found))
+        images += sum(len(document.images) for document in found)
         read = min(read + 64, len(sample.rows))
     is_sampled = not sample.is_whole or read < len(sample.rows)
-    return Census(tuple(map(tuple, tally.entries())), is_sampled, sample.total and sample.total / read)
+    scale = sample.total and sample.total / read
+    return Census(_frozen(tally.entries()), is_sampled, scale, _frozen(tally.image_entries()))
+
+
+def _frozen(entries: list[list[int]]) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(tuple, entries))
 
 
 def _place(job: Job, vocab_size: int, validation: bool) -> tuple[Path, str]:
@@ -106,8 +126,11 @@ def _place(job: Job, vocab_size: int, validation: bool) -> tuple[Path, str]:
     split = (data.validation_split if validation else None) or data.split
     held_out = data.validation_fraction and [data.validation_fraction, job.training.seed, validation]
     tokenizer = tokenizer_name(job)
-    key = digest([origin, data.dataset_config, split, held_out, tokenizer, data.chat_template, vocab_size])
-    files = [_stamps(origin, "**/*"), _stamps(tokenizer, "*"), _stamps(data.chat_template, "*")]
+    processor = processor_source(job)[0] if tokenizer and reads_images(job) else None
+    model = [tokenizer, processor, data.chat_template, vocab_size]
+    key = digest([origin, data.dataset_config, split, held_out, model])
+    files = [_stamps(origin, "**/*"), *(_stamps(name, "*") for name in (tokenizer, data.chat_template))]
+    files.append(_stamps(processor, "*processor_config.json"))
     stamp = digest([_FORMAT_VERSION, files, tokenizer_revision(job), _transformers_version()])
     return cache_folder() / "lengths" / f"{key}.json", stamp
 
@@ -131,7 +154,7 @@ def _stored(path: Path, stamp: str) -> Census | None:
         stored = json.loads(path.read_bytes())
         census = stored["census"]
         if stored["check"] == digest([stamp, census]):
-            return Census(**census | {"documents": tuple(map(tuple, census["documents"]))})
+            return Census(**census | {key: _frozen(census[key]) for key in ("documents", "images")})
     return None
 
 

@@ -19,6 +19,7 @@ class ChatSequence:
     ids: list[int]
     is_learned: np.ndarray
     stop_ids: frozenset[int]  # the tokens that end its learned answers
+    images: int  # how many of the conversation's images it has, which are the first ones
 
 
 def chat_sequences(conversation: Conversation, template: ChatTemplate) -> list[ChatSequence]:
@@ -99,7 +100,8 @@ class _Transcript:
             is_learned[tokens] = True
         bos = self._template.tokenizer.bos_token_id
         first = int(self._ids[:2] == [bos, bos])
-        return ChatSequence(self._ids[first:], is_learned[first:], frozenset(self.stop_ids))
+        images = self._conversation.image_count
+        return ChatSequence(self._ids[first:], is_learned[first:], frozenset(self.stop_ids), images)
 
     def _may_be_absent(self, piece: Piece) -> bool:
         messages = self._conversation.messages

@@ -1,15 +1,18 @@
 """From a row of any kind to its token ids and labels."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from autopar.data import chat_version_1
 from autopar.data.chat import chat_sequences
+from autopar.data.images import RowImage
 from autopar.data.messages import conversation_of
-from autopar.data.sources import ROW_KINDS, Rows, may_mask
+from autopar.data.sources import IMAGE_COLUMNS, ROW_KINDS, Rows, may_mask
 from autopar.data.tokenizer import JobTokenizer
 from autopar.errors import InputError, one_line
 
@@ -25,16 +28,30 @@ class Document:
     tokens: np.ndarray  # [ids and labels, token]
     is_text: bool = False  # every token is learned, so it may be split anywhere
     stop_ids: frozenset[int] = frozenset()  # the tokens that end its learned answers
+    images: tuple[tuple[range, RowImage], ...] = ()  # each with the places from its first token to its last
+
+    def cut(self, seq_len: int) -> "Document":
+        """Returns its first `seq_len` tokens, or fewer where that would cut an image in two."""
+        stop = min([seq_len, *(places.start for places, _ in self.images if places.stop > seq_len)])
+        images = tuple(pair for pair in self.images if pair[0].stop <= stop)
+        return replace(self, tokens=self.tokens[:, :stop], images=images)
 
 
 def documents(
-    rows: Rows, tokenizer: JobTokenizer, vocab_size: int, is_version_1: bool = False
+    rows: Rows,
+    tokenizer: JobTokenizer,
+    vocab_size: int,
+    is_version_1: bool = False,
+    folder: Path | None = None,
 ) -> Iterator[Document]:
-    """The rows' documents, in order."""
+    """The rows' documents, in order. The paths of images are relative to `folder`."""
     texts: list[tuple[str, str]] = []
     characters = 0
     for where, row in rows:
         kind = _kind_of(row, where)
+        is_pair = kind == "prompt" and not any(isinstance(row.get(key), list) for key in (kind, "completion"))
+        if tokenizer.image_family and not is_version_1 and (is_pair or kind in ("text", "input_ids")):
+            _refuse_images(row, where)
         if kind == "text":
             texts.append((where, _checked_text(row, "text", where)))
             characters += len(row["text"])
@@ -46,10 +63,10 @@ def documents(
         elif kind == "messages" and is_version_1:
             ids, is_learned = chat_version_1.chat_tokens(row, where, tokenizer.loaded, tokenizer.clock)
             yield Document(where, _labelled(ids, is_learned, where, vocab_size))
-        elif kind == "prompt" and not any(isinstance(row.get(key), list) for key in (kind, "completion")):
+        elif is_pair:
             yield _from_completion(row, where, tokenizer.loaded, vocab_size)
         elif kind != "text":
-            yield from _from_conversation(row, kind, where, tokenizer, vocab_size)
+            yield from _from_conversation(row, kind, where, tokenizer, vocab_size, folder)
     if texts:
         yield from _from_texts(texts, tokenizer.loaded, vocab_size, is_version_1)
 
@@ -80,18 +97,45 @@ def _checked_text(row: dict[str, Any], key: str, where: str) -> str:
     return text
 
 
+def _refuse_images(row: dict[str, Any], where: str) -> None:
+    if any(row.get(key) for key in IMAGE_COLUMNS):
+        raise InputError(f"{where} has an image but is no conversation; write it as messages, or remove that")
+
+
 def _from_conversation(
-    row: dict[str, Any], kind: str, where: str, tokenizer: JobTokenizer, vocab_size: int
+    row: dict[str, Any], kind: str, where: str, tokenizer: JobTokenizer, vocab_size: int, folder: Path | None
 ) -> Iterator[Document]:
     try:
-        conversation = conversation_of(row, kind)
-        sequences = chat_sequences(conversation, tokenizer.template(conversation.tools))
+        conversation = conversation_of(row, kind, takes_images=bool(tokenizer.image_family))
+        given = enumerate(conversation.images, 1)
+        images = tuple(tokenizer.processor.read(image, number, where, folder) for number, image in given)
+        template = tokenizer.template(conversation.tools, has_images=bool(images))
+        sequences = chat_sequences(replace(conversation, images=images), template)
     except InputError as error:
         raise InputError(f"{where}: {error}") from error
     except RecursionError:
         raise InputError(f"{where} is nested too deeply to be a row") from None
     for each in sequences:
-        yield Document(where, _labelled(each.ids, each.is_learned, where, vocab_size), stop_ids=each.stop_ids)
+        tokens = _labelled(each.ids, each.is_learned, where, vocab_size)
+        placed = _placed(tokens, images[: each.images], tokenizer.processor.token_id, where) if images else ()
+        yield Document(where, tokens, stop_ids=each.stop_ids, images=placed)
+
+
+def _placed(
+    tokens: np.ndarray, images: tuple[RowImage, ...], token_id: int, where: str
+) -> tuple[tuple[range, RowImage], ...]:
+    """Finds each image among a sequence's tokens."""
+    places, stops = np.flatnonzero(tokens[0] == token_id), list(accumulate(image.tokens for image in images))
+    if len(places) != sum(image.tokens for image in images):
+        raise stray_image_token(where)
+    return tuple(
+        (range(places[stop - image.tokens], places[stop - 1] + 1), image)
+        for stop, image in zip(stops, images, strict=True)
+    )
+
+
+def stray_image_token(where: str) -> InputError:
+    return InputError(f"{where} has the model's image token in its text, with no image for it; remove it")
 
 
 def _from_texts(

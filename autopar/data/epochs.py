@@ -6,10 +6,10 @@ from fractions import Fraction
 from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.data.index import index_of
+from autopar.data.patches import vocab_size_of
 from autopar.data.sources import job_source
 from autopar.data.tokenizer import JobTokenizer
 from autopar.errors import InputError
-from autopar.graph.cache import graph_of
 
 
 def steps_of(job: Job, sequences: int | None = None) -> int:
@@ -38,7 +38,7 @@ def _count_sequences(job: Job) -> int:
         source = job_source(job)
         if source is None:
             raise InputError("synthetic tokens have no end")
-        return index_of(source, job, graph_of(job).vocab_size, JobTokenizer(job)).summary.rows
+        return index_of(source, job, vocab_size_of(job), JobTokenizer(job)).summary.rows
     except InputError as error:
         raise InputError(
             f"training.epochs is {job.training.epochs:g}, but the data's rows cannot be counted: {error}. "

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from autopar.config.job import Job
+from autopar.data.arrow_rows import Row
 from autopar.data.documents import IGNORED, Document
 from autopar.errors import AutoparWarning, InputError
 
@@ -30,6 +31,8 @@ class Totals:
     longest_cut: int = 0
     without_targets: int = 0  # documents that are left with no token to learn
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end learned answers
+    images: int = 0  # that the model reads
+    image_tokens: int = 0
 
 
 def count_learned(tokens: np.ndarray) -> int:
@@ -40,10 +43,11 @@ def count_learned(tokens: np.ndarray) -> int:
 def sequences_of(document: Document, job: Job, is_version_1: bool = False) -> list[np.ndarray]:
     """What the model reads of a document, before packing."""
     tokens, seq_len = document.tokens, job.training.seq_len
-    if tokens.shape[1] <= seq_len or is_version_1 or seq_len == 1:
+    if tokens.shape[1] <= seq_len or is_version_1 or (seq_len == 1 and not document.images):
         return [tokens[:, :seq_len]]
     if not document.is_text:
-        return [] if job.data.too_long == "drop" else [tokens[:, :seq_len]]
+        kept = document.cut(seq_len).tokens
+        return [kept] if kept.size and job.data.too_long != "drop" else []
     # A piece starts with the last token of the one before, so that every token is predicted once.
     starts = range(0, tokens.shape[1] - 1, seq_len - 1)
     pieces = [tokens[:, start : start + seq_len].copy() for start in starts]
@@ -52,9 +56,7 @@ def sequences_of(document: Document, job: Job, is_version_1: bool = False) -> li
     return pieces
 
 
-def fitted(
-    documents: Iterable[Document], job: Job, totals: Totals, is_version_1: bool
-) -> Iterator[np.ndarray]:
+def fitted(documents: Iterable[Document], job: Job, totals: Totals, is_version_1: bool) -> Iterator[Row]:
     """The documents' sequences. Once they are all read, `totals` is complete."""
     lengths: Counter[int] = Counter()
     stop_ids: set[int] = set()
@@ -76,7 +78,10 @@ def fitted(
         lengths[length] += 1
         stop_ids |= document.stop_ids
         where = document.where
-        yield from sequences
+        images = [image for _, image in document.cut(kept).images] if document.images else []
+        totals.images += len(images)
+        totals.image_tokens += sum(image.tokens for image in images)
+        yield from (Row(each, tuple(image.file for image in images)) for each in sequences)
     totals.stop_ids = sorted(stop_ids)
     if lengths:
         found = np.quantile(

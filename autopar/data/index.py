@@ -14,18 +14,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from autopar.config.files import write_atomically
 from autopar.config.job import Job
-from autopar.data.arrow_rows import ArrowRows, write_rows
+from autopar.data.arrow_rows import ArrowRows, Row, write_rows
 from autopar.data.census import Tally
-from autopar.data.documents import documents
+from autopar.data.documents import Document, documents, stray_image_token
 from autopar.data.fitting import Totals, fitted, packed
+from autopar.data.images import stamp_of
 from autopar.data.sources import Source
 from autopar.data.tokenizer import JobTokenizer, TokenizerNotLoadedError
 from autopar.errors import AutoparError, InputError
 from autopar.graph.cache import cache_folder, digest
+from autopar.models.configs import load_config
 
 ROWS_VERSION = 2  # rises when a row would give other tokens; the rows of earlier versions must stay available
 
@@ -41,6 +41,8 @@ class Summary:
     totals: Totals
     is_dated: bool  # whether the chat template may print the date
     documents: list[list[int]]  # their number at each length, as a `Census` holds them
+    images: list[list[int]]  # likewise
+    images_stamp: str | None  # of the processor and the image files, if a row has an image
 
 
 class Index:
@@ -57,8 +59,7 @@ class Index:
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self._stem, self.summary)
 
-    def row(self, number: int) -> np.ndarray:
-        """Returns a row's ids, labels and, if packed, positions."""
+    def row(self, number: int) -> Row:
         from pyarrow import ArrowException
 
         try:
@@ -80,7 +81,8 @@ def index_of(
     data, model = job.data, job.model
     owner = [data.tokenizer or model.pretrained_model_name_or_path or model.weights, data.chat_template]
     fitting = [job.training.seq_len, data.packing, data.too_long == "drop"]
-    stem = cache_folder() / "data" / digest(["arrow", rows_version, source.name, owner, vocab_size, fitting])
+    reading = [rows_version, bool(tokenizer.image_family)]
+    stem = cache_folder() / "data" / digest(["arrow", reading, source.name, owner, vocab_size, fitting])
     dated_stem = stem.with_name(f"{stem.name}-{tokenizer.clock.date}")
 
     def own_stem() -> Path:
@@ -92,9 +94,12 @@ def index_of(
             if index := _found(stem, source, tokenizer) or _found(dated_stem, source, tokenizer):
                 return index
             totals, tally, is_version_1 = Totals(), Tally(), rows_version == 1
-            found = tally.of(documents(source.rows(), tokenizer, vocab_size, is_version_1))
+            found = tally.of(documents(source.rows(), tokenizer, vocab_size, is_version_1, source.folder))
+            if tokenizer.image_family and not is_version_1:
+                found = _checked_for_images(found, job)
             rows = fitted(found, job, totals, is_version_1)
-            rows = packed(rows, job.training.seq_len) if data.packing else rows
+            if data.packing:
+                rows = map(Row, packed((row.tokens for row in rows), job.training.seq_len))
             count, rows_digest, size = _write(own_stem, rows, data.packing, is_alone)
             if not totals.rows:
                 raise InputError(f"{source.name} has no rows")
@@ -109,6 +114,10 @@ def index_of(
                 totals,
                 is_dated,
                 tally.entries(),
+                tally.image_entries(),
+                _images_stamp(_rows_path(own_stem(), rows_digest), tokenizer)
+                if tally.image_entries()
+                else None,
             )
             write_atomically(own_stem().with_suffix(".json"), json.dumps(asdict(summary)))
             return Index(own_stem(), summary)
@@ -124,6 +133,27 @@ def index_of(
             f"cannot write the data's index in {stem.parent}: {error.strerror}; "
             "set AUTOPAR_CACHE_DIR to a writable folder with room for 12 bytes a token"
         ) from None
+
+
+def _checked_for_images(found: Iterator[Document], job: Job) -> Iterator[Document]:
+    """Refuses what data may not have once one of its rows has an image."""
+    token_id, stray = load_config(job.model).image_token_id, None
+    has_images = bool(job.training.vision_tokens)
+    for document in found:
+        if document.images and job.data.packing:
+            raise InputError(
+                f"{document.where} has an image, so rows cannot be packed; set data.packing=false"
+            )
+        has_images |= bool(document.images)
+        if not (stray or document.images) and token_id in document.tokens[0]:
+            stray = document.where
+        if stray and has_images:
+            raise stray_image_token(stray)
+        yield document
+
+
+def _images_stamp(path: Path, tokenizer: JobTokenizer) -> str:
+    return digest([tokenizer.processor.digest, stamp_of(ArrowRows(path).image_paths())])
 
 
 @contextmanager
@@ -156,12 +186,14 @@ def _found(stem: Path, source: Source, tokenizer: JobTokenizer) -> Index | None:
         if summary.stamp == digest(source.stamp) and index.path.stat().st_size == summary.file_bytes:
             if summary.tokenizer and not tokenizer.digest:
                 raise TokenizerNotLoadedError
+            if summary.images_stamp and summary.images_stamp != _images_stamp(index.path, tokenizer):
+                return None
             return index if summary.tokenizer in (None, tokenizer.digest) else None
     return None
 
 
 def _write(
-    own_stem: Callable[[], Path], rows: Iterator[np.ndarray], is_packed: bool, is_alone: bool
+    own_stem: Callable[[], Path], rows: Iterator[Row], is_packed: bool, is_alone: bool
 ) -> tuple[int, str, int]:
     """Replaces the Arrow file. Returns its number of rows, their digest and its size."""
     # Under the lock the name is fixed, so that what a killed run left behind is overwritten.

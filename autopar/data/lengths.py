@@ -25,6 +25,7 @@ class Lengths:
     is_sampled: bool
     tokens_read: float  # In the rows that were read, which may be a sample.
     document_tokens: int | None  # Where documents are packed, the length of the one around an average token.
+    images: tuple[tuple[int, ...], ...] = ()  # As the census counts them.
 
     @property
     def mean(self) -> float:
@@ -33,9 +34,8 @@ class Lengths:
     @property
     def fingerprint(self) -> str:
         """Equal for lengths that give the same prices."""
-        return digest(
-            [self.values.tolist(), self.shares.round(9).tolist(), self.longest, self.document_tokens]
-        )[:16]
+        lengths = [self.values.tolist(), self.shares.round(9).tolist(), self.longest, self.document_tokens]
+        return digest([*lengths, *self.images])[:16]
 
     def quantiles(self, count: int) -> np.ndarray:
         """Returns `count` lengths that stand for all, in a random order that is always the same."""
@@ -81,6 +81,7 @@ def _fitted(census: Census, longest_validation: int, seq_len: int, packs: bool, 
         is_sampled=census.is_sampled,
         tokens_read=float(counts @ lengths),
         document_tokens=document_tokens,
+        images=census.images,
     )
 
 

@@ -6,8 +6,9 @@ from difflib import get_close_matches
 from typing import Any
 from unicodedata import normalize
 
-from autopar.data.sources import JSON_DECODER, may_mask
+from autopar.data.sources import IMAGE_COLUMNS, JSON_DECODER, may_mask
 from autopar.errors import InputError
+from autopar.models.images import IMAGE_FAMILIES
 
 Message = dict[str, Any]
 
@@ -17,6 +18,15 @@ _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT gives a tool call as a 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_PLACES = (
+    "image",
+    "image_url",
+    "path",
+    "url",
+)  # The keys under which a part may say where its image is.
+_IMAGE_TAG = "<image>"  # LLaVA's and LLaMA-Factory's rows write this in a message's text.
+IMAGE_MARK = "\U0010fff3"  # A private-use character, which stands for an image in a message's content.
 
 
 @dataclass(frozen=True)
@@ -29,11 +39,22 @@ class Conversation:
     messages: list[Message]
     learned: list[int]  # the places of the answers to learn
     tools: list[dict[str, Any]] | None = None
+    images: tuple[Any, ...] = ()  # One for each IMAGE_MARK: as the row gives it, or once read, a RowImage.
+
+    @property
+    def image_count(self) -> int:
+        return sum(message["content"].count(IMAGE_MARK) for message in self.messages) if self.images else 0
 
 
-def conversation_of(row: dict[str, Any], kind: str) -> Conversation:
+def _images_in(row: dict[str, Any]) -> list[Any]:
+    """Lists the images in a row's own column."""
+    given = _take({key: row[key] for key in IMAGE_COLUMNS if key in row}, "the row")
+    return given if isinstance(given, list) else [given] if given else []
+
+
+def conversation_of(row: dict[str, Any], kind: str, takes_images: bool = False) -> Conversation:
     """The conversation in a row, where `kind` is the key by which the row was recognised."""
-    prompt_length = 0
+    prompt_length, in_parts = 0, list[Any]() if takes_images else None
     if kind == "prompt":
         prompt = _messages_under(row, "prompt", "user")
         given, prompt_length = prompt + _messages_under(row, "completion", "assistant"), len(prompt)
@@ -41,7 +62,7 @@ def conversation_of(row: dict[str, Any], kind: str) -> Conversation:
         given = _alpaca_messages(row) if kind == "instruction" else _messages_under(row, kind)
     messages, learned = [], []
     for place, each in enumerate(given):
-        message, has_weight = _normalised(each, f"message {place + 1}")
+        message, has_weight = _normalised(each, f"message {place + 1}", in_parts)
         messages.append(message)
         if message["role"] == "assistant" and has_weight and place >= prompt_length:
             learned.append(place)
@@ -59,7 +80,36 @@ def conversation_of(row: dict[str, Any], kind: str) -> Conversation:
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise InputError("tools must be a list of objects, each a tool's JSON schema")
     _check_is_json([messages, tools])
-    return Conversation(messages, learned, tools)
+    images = () if in_parts is None else _placed_images(messages, in_parts, _images_in(row))
+    return Conversation(messages, learned, tools, images)
+
+
+def _placed_images(messages: list[Message], in_parts: list[Any], listed: list[Any]) -> tuple[Any, ...]:
+    """Returns the images in order, and marks where those of the row's column stand, unless parts do.
+
+    `in_parts` has each image part's own image, or None where it takes the next of those `listed`.
+    """
+    if listed and not in_parts:
+        tags = sum(message["content"].count(_IMAGE_TAG) for message in messages)
+        for message in messages:
+            message["content"] = message["content"].replace(_IMAGE_TAG, IMAGE_MARK)
+        if not tags and (first := next((each for each in messages if each["role"] == "user"), None)):
+            first["content"], tags = IMAGE_MARK * len(listed) + first["content"], len(listed)
+        in_parts = [None] * tags
+    if (places := in_parts.count(None)) != len(listed) and listed != in_parts:
+        raise InputError(
+            f"the row lists {len(listed)} images, and its messages have a place for {places}; "
+            f'give each an {_IMAGE_TAG} or a part {{"type": "image"}}'
+        )
+    if in_parts and sum(message["content"].count(IMAGE_MARK) for message in messages) != len(in_parts):
+        raise InputError(f"a message has the private-use character {IMAGE_MARK!a}; remove it")
+    for place, message in enumerate(messages if in_parts else (), 1):
+        if message["role"] == "assistant" and IMAGE_MARK in message["content"]:
+            raise InputError(
+                f"message {place} is an answer with an image, which a model cannot learn to write"
+            )
+    waiting = iter(listed)
+    return tuple(next(waiting) if image is None else image for image in in_parts)
 
 
 def _messages_under(row: dict[str, Any], key: str, role_of_text: str | None = None) -> list[Any]:
@@ -89,7 +139,7 @@ def _alpaca_messages(row: dict[str, Any]) -> list[Message]:
     ]
 
 
-def _normalised(given: Any, name: str) -> tuple[Message, bool]:
+def _normalised(given: Any, name: str, images: list[Any] | None = None) -> tuple[Message, bool]:
     """The message in the one form, and whether its weight lets it be learned."""
     # Templates ask whether a key is there, so a null counts as absent.
     rest = (
@@ -109,7 +159,7 @@ def _normalised(given: Any, name: str) -> tuple[Message, bool]:
         _check_is_json(content)
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):
-        content, thoughts = _joined_parts(content, name)
+        content, thoughts = _joined_parts(content, name, images)
         reasoning = _take({"reasoning": reasoning, "thinking parts": thoughts}, name)
     if content is None and (calls or reasoning or rest.get("function_calls")):
         content = ""
@@ -146,17 +196,22 @@ def _role(given: Any, name: str) -> str:
     return role
 
 
-def _joined_parts(parts: list[Any], name: str) -> tuple[str, str]:
-    """The text and the reasoning of content that is given as a list."""
+def _joined_parts(parts: list[Any], name: str, images: list[Any] | None) -> tuple[str, str]:
+    """The text and the reasoning of content that is given as a list. Its images are added to `images`."""
     texts: list[str] = []
     thoughts: list[str] = []
     for given in parts:
         part = given if isinstance(given, dict) else {"text": given}
         kind = part.get("type") or "text"
+        if kind in _IMAGE_PARTS and images is not None:
+            images.append(_take({key: part.get(key) for key in _IMAGE_PLACES}, f"an image of {name}") or None)
+            texts.append(IMAGE_MARK)
+            continue
         text = part.get("text") if part.get("text") is not None else part.get(str(kind))
         if kind not in (*_TEXT_PARTS, *_REASONING_KEYS):
             raise InputError(
                 f"the content of {name} has a part of type {kind!r:.40}; only text can be learned"
+                f", and images with the model types {', '.join(IMAGE_FAMILIES)}"
             )
         if not isinstance(text, str):
             raise InputError(

@@ -12,10 +12,10 @@ from autopar.data.census import record_census
 from autopar.data.documents import IGNORED, Document, documents
 from autopar.data.fitting import Totals, count_learned, sequences_of
 from autopar.data.index import index_of
+from autopar.data.patches import vocab_size_of
 from autopar.data.sources import job_source
 from autopar.data.tokenizer import JobTokenizer
 from autopar.errors import InputError
-from autopar.graph.cache import graph_of
 from autopar.weights.companions import tokenizer_name
 
 
@@ -38,9 +38,9 @@ def preview_of(job: Job, count: int, validation: bool = False) -> Preview:
     source = job_source(job, validation)
     if source is None:
         raise InputError("data.synthetic is on, so there are no rows to show; set data.path or data.dataset")
-    vocab_size, tokenizer = graph_of(job).vocab_size, JobTokenizer(job)
+    vocab_size, tokenizer = vocab_size_of(job), JobTokenizer(job)
     summary = index_of(source, job, vocab_size, tokenizer).summary
-    record_census(job, vocab_size, validation, summary.documents)
+    record_census(job, vocab_size, validation, summary.documents, summary.images)
     decoder = None
     if tokenizer_name(job):
         try:
@@ -48,7 +48,7 @@ def preview_of(job: Job, count: int, validation: bool = False) -> Preview:
         except InputError:  # rows of ids need no tokenizer, and are then shown as numbers
             if summary.tokenizer or job.data.tokenizer:
                 raise
-    shown = documents(islice(source.rows(), count), tokenizer, vocab_size)
+    shown = documents(islice(source.rows(), count), tokenizer, vocab_size, folder=source.folder)
     return Preview(
         source=source.name,
         seq_len=job.training.seq_len,

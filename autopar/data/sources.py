@@ -16,8 +16,10 @@ from typing import Any
 
 from autopar.config.job import DataSection, Job
 from autopar.errors import InputError, one_line, suggest
+from autopar.models.images import reads_images
 
 ROW_KINDS = ("input_ids", "messages", "text", "conversations", "prompt", "instruction")
+IMAGE_COLUMNS = ("images", "image")
 MAX_LINE_CHARACTERS = 1 << 26
 _STAMPED_BYTES = 1 << 20
 READERS = {".jsonl": "json", ".json": "json", ".parquet": "parquet", ".csv": "csv", ".txt": "text"}
@@ -25,7 +27,7 @@ _PARQUET_MAGIC = b"PAR1"
 _ROWS_READ_AT_ONCE = 64
 _SPREAD_ROWS = 10_000
 _SPREAD_BLOCKS, _SPREAD_BLOCK_BYTES = 1024, 1 << 15
-# Other columns may hold images or sound, which cost time to decode.
+# Other columns may hold images or sound, which cost time to read.
 _COLUMNS = {*ROW_KINDS, "tools", "system", "history", "completion", "input", "output"}
 
 Rows = Iterator[tuple[str, Any]]  # each with where to find it
@@ -38,6 +40,7 @@ class Source:
     rows: Callable[[], Rows]
     # Where the source can be read from anywhere: rows from all over it, and their share of all its rows.
     spread: Callable[[], tuple[Rows, float]] | None = None
+    folder: Path | None = None  # The paths of images are relative to it. A hub dataset has none.
 
 
 def may_mask(key: str) -> bool:
@@ -48,7 +51,8 @@ def may_mask(key: str) -> bool:
 def job_source(job: Job, validation: bool = False, is_version_1: bool = False) -> Source | None:
     """Returns the source of the job's training or validation rows, or None for synthetic tokens."""
     fraction, seed = job.data.validation_fraction, job.training.seed
-    whole = source_for(job.data, validation and not fraction, is_version_1)
+    with_images = not is_version_1 and reads_images(job)
+    whole = source_for(job.data, validation and not fraction, is_version_1, with_images)
     if whole is None or not fraction:
         return whole
 
@@ -82,7 +86,9 @@ def _held_out(fraction: float, seed: int) -> Iterator[bool]:
         yield from (place == chosen for place in range(size))
 
 
-def source_for(data: DataSection, validation: bool, is_version_1: bool = False) -> Source | None:
+def source_for(
+    data: DataSection, validation: bool, is_version_1: bool = False, with_images: bool = False
+) -> Source | None:
     """Returns the whole file or split that the job names, with any rows that are to be held out."""
     if validation and not data.has_validation:
         raise InputError(
@@ -91,9 +97,9 @@ def source_for(data: DataSection, validation: bool, is_version_1: bool = False) 
         )
     if path := data.validation_path if validation else data.path:
         key = "data.validation_path" if validation else "data.path"
-        return _file_source(path, key)
+        return _file_source(path, key, with_images)
     if data.dataset:
-        return _dataset(data, data.validation_split if validation else data.split, is_version_1)
+        return _dataset(data, data.validation_split if validation else data.split, is_version_1, with_images)
     if data.synthetic or is_version_1:
         return None
     raise InputError(
@@ -102,7 +108,7 @@ def source_for(data: DataSection, validation: bool, is_version_1: bool = False) 
     )
 
 
-def _file_source(name: str, key: str) -> Source:
+def _file_source(name: str, key: str, with_images: bool) -> Source:
     path = Path(name)
     stamp = _stamp(path, key)
     with path.open("rb") as file:
@@ -110,7 +116,7 @@ def _file_source(name: str, key: str) -> Source:
     is_utf_8 = start != _PARQUET_MAGIC and json.detect_encoding(start).startswith("utf-8")
     share = _SPREAD_BLOCKS * _SPREAD_BLOCK_BYTES / max(stamp[0], 1)
     spread = (lambda: (_spread_lines(path, stamp[0]), share)) if is_utf_8 and share < 1 else None
-    return Source(name, stamp, lambda: _file_rows(path), spread)
+    return Source(name, stamp, lambda: _file_rows(path, with_images), spread, path.absolute().parent)
 
 
 def _spread_lines(path: Path, size: int) -> Rows:
@@ -142,11 +148,12 @@ def _stamp(path: Path, key: str) -> list[Any]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, start]
 
 
-def _file_rows(path: Path) -> Rows:
+def _file_rows(path: Path, with_images: bool) -> Rows:
     try:
         with path.open("rb") as file:
             start = file.read(4)
-        yield from _parquet(path) if start == _PARQUET_MAGIC else _lines(path, json.detect_encoding(start))
+        is_parquet = start == _PARQUET_MAGIC
+        yield from _parquet(path, with_images) if is_parquet else _lines(path, json.detect_encoding(start))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or one_line(error)}") from None
 
@@ -196,7 +203,7 @@ def _parsed(line: str, where: str) -> Any:
         raise InputError(f"{where}: {error}") from None
 
 
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path, with_images: bool) -> Rows:
     import pyarrow
     from datasets import Features
     from pyarrow.parquet import ParquetFile
@@ -204,7 +211,8 @@ def _parquet(path: Path) -> Rows:
     try:
         with ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
             stored = Features.from_arrow_schema(file.schema_arrow)
-            features = Features({key: stored[key] for key in _wanted(list(stored))})
+            features = Features({key: stored[key] for key in _wanted(list(stored), with_images)})
+            _leave_images_encoded(features)
             batches = file.iter_batches(_ROWS_READ_AT_ONCE, columns=list(features))
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield f"{path}, row {number}", _without_fill(features.decode_example(row), features)
@@ -212,11 +220,25 @@ def _parquet(path: Path) -> Rows:
         raise InputError(f"cannot read {path} as Parquet: {one_line(error)}") from None
 
 
-def _wanted(columns: list[str]) -> list[str]:
+def _wanted(columns: list[str], with_images: bool) -> list[str]:
     """Picks the columns to read. If none is known, it takes all, so that the error can list them."""
     if not any(kind in columns for kind in ROW_KINDS):
         return columns
-    return [key for key in columns if key in _COLUMNS or ("input_ids" in columns and may_mask(key))]
+    known = {*_COLUMNS, *IMAGE_COLUMNS} if with_images else _COLUMNS
+    return [key for key in columns if key in known or ("input_ids" in columns and may_mask(key))]
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """Makes `datasets` give each image as its bytes or its path. To decode it, it would fetch a URL."""
+    from datasets import Image
+
+    if isinstance(feature, Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _leave_images_encoded(feature.feature)
 
 
 def _without_fill(value: Any, feature: Any) -> Any:
@@ -228,13 +250,13 @@ def _without_fill(value: Any, feature: Any) -> Any:
     return value
 
 
-def _dataset(data: DataSection, split: str | None, is_version_1: bool) -> Source:
+def _dataset(data: DataSection, split: str | None, is_version_1: bool, with_images: bool) -> Source:
     assert data.dataset is not None
     path = Path(data.dataset)
     is_one_file = os.path.isfile(path) and not (split or data.dataset_config)
     if is_one_file and path.suffix.lower() in (".jsonl", ".parquet") and not is_version_1:
         # Arrow's JSON reader would turn text that looks like a date into one, and 1 into 1.0.
-        return _file_source(data.dataset, "data.dataset")
+        return _file_source(data.dataset, "data.dataset", with_images)
     try:
         table = _load(data, split)
     except InputError:
@@ -245,7 +267,8 @@ def _dataset(data: DataSection, split: str | None, is_version_1: bool) -> Source
         ) from error
     name = " ".join(filter(None, (data.dataset, data.dataset_config, split and f"({split})")))
     files = [(each["filename"], _stamp(Path(each["filename"]), "data.dataset")) for each in table.cache_files]
-    table = table.select_columns(_wanted(table.column_names))
+    table = table.select_columns(_wanted(table.column_names, with_images))
+    _leave_images_encoded(table.info.features)  # `table.features` is a copy.
 
     def rows() -> Rows:
         features = table.features
@@ -259,7 +282,8 @@ def _dataset(data: DataSection, split: str | None, is_version_1: bool) -> Source
         share = max(len(chosen), 1) / max(len(table), 1)
         return ((where, _without_fill(row, table.features)) for where, row in found), share
 
-    return Source(name, files, rows, spread)
+    folder = path.absolute() if os.path.isdir(path) else path.absolute().parent
+    return Source(name, files, rows, spread, folder if os.path.exists(path) else None)
 
 
 def _load(data: DataSection, split: str | None) -> Any:

@@ -6,11 +6,13 @@ each string. A search for the string itself would be fooled by short answers, wh
 
 import json
 import re
+from bisect import bisect_right
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, compress
 from typing import Any
 
-from autopar.data.messages import Conversation, Message
+from autopar.data.messages import IMAGE_MARK, Conversation, Message
 from autopar.errors import InputError, one_line
 
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -19,7 +21,7 @@ WAY_OUT = "change the row, or set data.chat_template to a template that can hold
 _OPEN, _NAMED, _CLOSE = "\U0010fff0", "\U0010fff1", "\U0010fff2"
 _MARKED = re.compile(f"{_OPEN}([-0-9x]+){_NAMED}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
 # Templates look for these in a message's content, and may move or rewrite them.
-_SWITCHES = re.compile(r"(</?think>|</?tool_response>|(?<!\S)/(?:no_?)?think(?!\S))")
+_SWITCHES = re.compile(rf"(</?think>|</?tool_response>|(?<!\S)/(?:no_?)?think(?!\S)|{IMAGE_MARK})")
 # Roles that some templates know. For the others, they get the usual name.
 _USUAL_ROLES = {"developer": "system"} | dict.fromkeys(
     ("observation", "function", "function_response", "tool_response", "ipython"), "tool"
@@ -65,8 +67,9 @@ class Rendering:
 class ChatTemplate:
     """Learns the template's habits from a few sample conversations."""
 
-    def __init__(self, tokenizer: Any, source: str, stop_ids: frozenset[int]) -> None:
-        self.tokenizer, self.source = tokenizer, source
+    def __init__(self, tokenizer: Any, source: str, stop_ids: frozenset[int], image_mark: str = "") -> None:
+        """`image_mark` is what the template writes for an image, and the processor replaces."""
+        self.tokenizer, self.source, self._image_mark = tokenizer, source, image_mark
         self.has_tags = bool(GENERATION_TAG.search(source))
         self._roles = {
             role: usual for role, usual in _USUAL_ROLES.items() if not re.search(f"['\"]{role}['\"]", source)
@@ -97,14 +100,38 @@ class ChatTemplate:
         return self._last_stops["tool_calls" in message]
 
     def text(self, conversation: Conversation, prompt: bool = False) -> str:
-        messages = [self._in_form(message) for message in conversation.messages]
-        return self._apply(messages, conversation.tools, tokenize=False, add_generation_prompt=prompt)
+        stretches = self._between_images(conversation, prompt)
+        images = (image.text for image in conversation.images)
+        return stretches[0] + "".join(
+            image + text for image, text in zip(images, stretches[1:], strict=False)
+        )
+
+    def _between_images(self, conversation: Conversation, prompt: bool = False) -> list[str]:
+        """Renders the conversation, and returns the text before, between and after its images."""
+        text = self._apply(conversation, tokenize=False, add_generation_prompt=prompt)
+        stretches = text.split(self._image_mark) if conversation.images else [text]
+        if len(stretches) - 1 != conversation.image_count:
+            raise InputError(
+                f"the chat template gives {self._image_mark} {len(stretches) - 1} times for "
+                f"{conversation.image_count} images, so it drops one or a message has that text; {WAY_OUT}"
+            )
+        return stretches
 
     def tagged_tokens(self, conversation: Conversation) -> list[int]:
         """Whether each token lies within the template's generation tags."""
-        messages = [self._in_form(message) for message in conversation.messages]
-        options = {"return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
-        return self._apply(messages, conversation.tools, return_dict=True, **options)["assistant_masks"]
+        offsets = {"verbose": False, "return_offsets_mapping": True}
+        options = {"return_assistant_tokens_mask": True, "tokenizer_kwargs": offsets}
+        encoded = self._apply(conversation, return_dict=True, **options)
+        if not conversation.images:
+            return encoded["assistant_masks"]
+        # Those tokens have only a mark for each image, so the tags are carried over by where tokens end.
+        stretches, mark = self._between_images(conversation), len(self._image_mark)
+        mark_ends = list(accumulate(len(text) + mark for text in stretches[:-1]))
+        growth = list(accumulate((len(image.text) - mark for image in conversation.images), initial=0))
+        ends = (end for _, end in compress(encoded["offset_mapping"], encoded["assistant_masks"]))
+        tagged = {end + growth[bisect_right(mark_ends, end)] for end in ends}
+        whole = self.tokenizer(self.text(conversation), add_special_tokens=False, **offsets)
+        return [int(end in tagged) for _, end in whole["offset_mapping"]]
 
     def rendering(self, conversation: Conversation, prompt: bool = False) -> Rendering:
         marker = _Marker()
@@ -113,21 +140,28 @@ class ChatTemplate:
             for turn, message in enumerate(conversation.messages)
         ]
         tools = conversation.tools and [marker.tool(tool) for tool in conversation.tools]
-        return marker.read(self.text(Conversation(messages, [], tools), prompt))
+        return marker.read(self.text(replace(conversation, messages=messages, tools=tools), prompt))
 
-    def _apply(self, messages: list[Message], tools: Any, **options: Any) -> Any:
+    def _apply(self, conversation: Conversation, **options: Any) -> Any:
+        messages = [self._in_form(message, bool(conversation.images)) for message in conversation.messages]
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self.source, **options
+                messages, tools=conversation.tools, chat_template=self.source, **options
             )
         except Exception as error:
             raise InputError(
                 f"the chat template cannot take these messages ({one_line(error)}); {WAY_OUT}"
             ) from error
 
-    def _in_form(self, message: Message) -> Message:
+    def _in_form(self, message: Message, has_images: bool) -> Message:
         formed = message | {"role": self._roles.get(message["role"], message["role"])}
-        if self._wants_parts:
+        if has_images and IMAGE_MARK in message["content"]:
+            formed["content"] = [
+                {"type": "image"} if text == IMAGE_MARK else {"type": "text", "text": text}
+                for text in re.split(f"({IMAGE_MARK})", message["content"])
+                if text
+            ]
+        elif self._wants_parts:
             formed["content"] = [{"type": "text", "text": message["content"]}]
         if "reasoning_content" in message:  # Transformers adds the third name, `thinking`
             formed["reasoning"] = message["reasoning_content"]

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 from autopar.config.files import read_text
 from autopar.config.job import Job
 from autopar.data.clock import Clock
+from autopar.data.images import JobProcessor
 from autopar.data.template import ChatTemplate
 from autopar.errors import InputError, one_line, suggest
 from autopar.graph.cache import digest
+from autopar.models.images import image_family, reads_images
 from autopar.models.source import source_of
 from autopar.weights.companions import tokenizer_name, tokenizer_revision
 
@@ -27,14 +30,20 @@ class JobTokenizer:
         self._job, self.clock = job, Clock(date)
         self._loaded: Any = None
         self._stop_ids: frozenset[int] = frozenset()
-        self._templates: dict[str, ChatTemplate] = {}
+        self._templates: dict[tuple[str, str], ChatTemplate] = {}
         self.digest: str | None = None  # once it is loaded
+        self.image_family = image_family(job) if reads_images(job) else None
 
     @property
     def loaded(self) -> Any:
         if self._loaded is None:
             raise TokenizerNotLoadedError
         return self._loaded
+
+    @cached_property
+    def processor(self) -> JobProcessor:
+        assert self.image_family is not None
+        return JobProcessor(self._job, self.image_family, self.loaded)
 
     def load(self) -> Any:
         """The Transformers tokenizer, with `data.chat_template` in place of its own."""
@@ -64,19 +73,21 @@ class JobTokenizer:
         self._loaded = tokenizer
         return tokenizer
 
-    def template(self, tools: Any) -> ChatTemplate:
-        """The template for a row. Some tokenizers have another for rows with tools."""
-        tokenizer = self.loaded
+    def template(self, tools: Any, has_images: bool = False) -> ChatTemplate:
+        """The template for a row. Some tokenizers have another for tools, and some processors for images."""
+        tokenizer, mark = self.loaded, self.processor.mark if has_images else ""
+        own = self.processor.chat_template if has_images and not self._job.data.chat_template else None
         try:
-            source = tokenizer.get_chat_template(tools=tools)
+            source = own or tokenizer.get_chat_template(tools=tools)
         except ValueError:
             raise InputError(
                 f"the row is a conversation, but the tokenizer of {tokenizer.name_or_path} has "
                 "no chat template; set data.chat_template, or give text, or a prompt and a completion"
             ) from None
-        if source not in self._templates:
-            self._templates[source] = ChatTemplate(tokenizer, self.clock.put_into(source), self._stop_ids)
-        return self._templates[source]
+        if (source, mark) not in self._templates:
+            dated = self.clock.put_into(source)
+            self._templates[source, mark] = ChatTemplate(tokenizer, dated, self._stop_ids, mark)
+        return self._templates[source, mark]
 
     def _name(self) -> str:
         if name := tokenizer_name(self._job):

@@ -24,6 +24,7 @@ from autopar.graph.presets import shipped_jobs, shipped_text
 from autopar.graph.records import ModelGraph
 from autopar.hardware.catalog import catalog_name
 from autopar.models.handlers import has_user_patterns
+from autopar.models.images import takes_images
 from autopar.models.source import overrides_of, source_of
 from autopar.models.spec import import_job_module
 from autopar.modules.entries import (
@@ -147,6 +148,7 @@ def _key(job: Job, config: dict[str, Any], entries: Entries) -> str:
             "overrides": [(entry.to_dict(), repr(replacement_of(job, entry))) for entry in entries],
             "lora": job.training.lora and job.training.lora.model_dump(exclude={"merge", "use_rslora"}),
             "freeze": job.training.freeze,
+            **({"takes_images": True} if takes_images(job) else {}),
         }
     )
 

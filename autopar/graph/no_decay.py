@@ -11,9 +11,9 @@ ROLES = ("norm", "bias", "embedding")
 
 
 def named_parameters(graph: ModelGraph) -> dict[str, Parameter]:
-    """The parameters that text reaches, by their names in the model. A tied one is there under each name."""
+    """The parameters that the rows reach, by their names in the model. A tied one is there under each."""
     layer_types = [("", graph.embedding), ("", graph.head)]
-    layer_types += [(layer.path, graph.layer_type(layer.kind)) for layer in graph.layers]
+    layer_types += [(layer.path, graph.layer_type(layer.kind)) for layer in graph.layers_in_use]
     return {
         join(path, parameter.name): parameter
         for path, layer_type in layer_types

@@ -23,11 +23,13 @@ from autopar.graph.replacements import loss_chunks, with_replacements
 from autopar.graph.roles import find_blocks, layer_parameters
 from autopar.graph.routed import unrouted_blocks
 from autopar.graph.side_inputs import side_inputs_of
+from autopar.graph.towers import make_tower_traceable, with_tower_in_use
 from autopar.graph.tracing import Trace, Tracer, parameter_storages, structure_of
 from autopar.hardware.catalog import catalog_name
 from autopar.models import anatomy, attention
 from autopar.models.blocks import join
 from autopar.models.build import DTYPES, build_model, use_kernels
+from autopar.models.images import takes_images
 from autopar.models.lora import adapted_paths, saved_parameters
 from autopar.modules.entries import Entries
 from autopar.modules.matching import match_modules
@@ -50,6 +52,8 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
         model.to("meta")
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+        if takes_images(job):
+            make_tower_traceable(model)
         tracer, implementation, traces = _trace(model, job, dtype)
         try:
             graph = _assemble(tracer, implementation, traces, dtype, Placements(model, matched))
@@ -60,6 +64,7 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
                 f"cannot make out the layers of {type(model).__name__} ({one_line(error)}); each must take "
                 "the hidden state first and return it first. A ModelSpec can wrap them so."
             ) from error
+    graph = with_tower_in_use(graph, model) if takes_images(job) else graph
     return with_adapters(graph, adapted, job.training.lora) if job.training.lora else graph
 
 

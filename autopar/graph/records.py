@@ -170,6 +170,7 @@ class ModelGraph:
     carried: tuple[int, ...] = ()
     carried_tokens: int = 0
     carried_bytes_per_token: int = 0
+    takes_images: bool = False  # Whether the job's rows reach the tower, in a family that trains on images.
 
     def layer_type(self, name: str) -> LayerType:
         return next(layer_type for layer_type in self.layer_types if layer_type.name == name)
@@ -180,6 +181,11 @@ class ModelGraph:
         return self.takes_token_ids and (
             "train" in self.unsupported or self.architecture.endswith("ForMaskedLM")
         )
+
+    @property
+    def layers_in_use(self) -> tuple[Layer, ...]:
+        """The stack, and before it the tower's layers if the job has images."""
+        return self.towers * self.takes_images + self.layers
 
     @property
     def layer_counts(self) -> Counter[str]:

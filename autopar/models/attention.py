@@ -38,6 +38,8 @@ class Attention:
     sinks: Tensor | None = None  # a logit for each head that takes probability and gives no value
     positions: Tensor | None = None  # [batch, keys], restarting at 0 with each packed document
     keeps_scores: bool = False  # attn_implementation: eager
+    look_ahead: Tensor | None = None  # [batch, keys]: how many later tokens each sees, as within an image
+    most_ahead: int = 0  # the largest of those
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, Attention], Tensor]
@@ -93,7 +95,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> Tensor
     queries, keys = query.shape[2], key.shape[2]
     start = keys - queries
     if call.keeps_scores:
-        return _attend_unfused(query, key, value, call, _visible(call, start, keys, 0, query.device))
+        return _attend_unfused(query, key, value, call, _visible(call, start, keys, (0, keys), query.device))
     if _has_fused_kernel(query, key, value, call):
         if not (call.pattern.causal and start > 0):
             return functional.scaled_dot_product_attention(
@@ -123,6 +125,8 @@ def _has_fused_kernel(query: Tensor, key: Tensor, value: Tensor, call: Attention
     reach = call.pattern.window or call.pattern.chunk or key.shape[2]
     if reach < key.shape[2] or call.softcap or call.sinks is not None or call.positions is not None:
         return False
+    if call.most_ahead:
+        return False
     same_width, same_heads = query.shape[-1] == value.shape[-1], query.shape[1] == key.shape[1]
     if query.device.type not in ("cpu", "meta"):
         # Asking `device_kernel` here would split the graph of every compiled layer.
@@ -133,18 +137,20 @@ def _has_fused_kernel(query: Tensor, key: Tensor, value: Tensor, call: Attention
 def _attend_block(query: Tensor, key: Tensor, value: Tensor, call: Attention, start: int) -> Tensor:
     stop = start + query.shape[2]
     reach = call.pattern.window or call.pattern.chunk
-    first = max(0, start - reach + 1) if reach else 0
+    first, last = max(0, start - reach + 1) if reach else 0, min(stop + call.most_ahead, key.shape[2])
     if call.pattern.causal:
-        key, value = key[:, :, first:stop], value[:, :, first:stop]
-    visible = _visible(call, start, stop, first, query.device)
+        key, value = key[:, :, first:last], value[:, :, first:last]
+    visible = _visible(call, start, stop, (first, last), query.device)
     if call.softcap or call.sinks is not None:
         return _attend_unfused(query, key, value, call, visible)
     key, value = _repeat_heads(key, query), _repeat_heads(value, query)
     return functional.scaled_dot_product_attention(query, key, value, visible, call.dropout, scale=call.scale)
 
 
-def _visible(call: Attention, start: int, stop: int, first_key: int, device: torch.device) -> Tensor | None:
-    """Return the mask of queries start..stop over keys first_key..stop, or None if all are visible."""
+def _visible(
+    call: Attention, start: int, stop: int, keys: tuple[int, int], device: torch.device
+) -> Tensor | None:
+    """Return the mask of queries start..stop over a range of `keys`, or None if all are visible."""
     if not call.pattern.causal:
         return None
     index = torch.arange(start, stop, device=device)[None, :]
@@ -153,8 +159,9 @@ def _visible(call: Attention, start: int, stop: int, first_key: int, device: tor
         look_back = look_back % call.pattern.chunk
     if call.pattern.window:
         look_back = look_back.clamp(max=call.pattern.window - 1)
-    distance = index[:, None, :, None] - torch.arange(first_key, stop, device=device)
-    return (distance >= 0) & (distance <= look_back[:, None, :, None])
+    distance = index[:, None, :, None] - torch.arange(*keys, device=device)
+    look_ahead = 0 if call.look_ahead is None else call.look_ahead[:, None, start:stop, None]
+    return (distance >= -look_ahead) & (distance <= look_back[:, None, :, None])
 
 
 def _attend_unfused(

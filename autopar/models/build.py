@@ -12,6 +12,7 @@ from autopar.config.job import Job
 from autopar.errors import AutoparError, InputError, one_line, suggest
 from autopar.models import attention, experts
 from autopar.models.configs import load_config
+from autopar.models.images import takes_images
 from autopar.models.localize import read_attr
 from autopar.models.spec import ModelSpec, spec_of
 from autopar.options.recompute import MAX_LAYERS
@@ -27,7 +28,10 @@ def build_model(job: Job, config: Any = None) -> nn.Module:
     `config`, if given, replaces the job's Transformers config.
     """
     spec = spec_of(job)
-    model = _build_spec(spec, job) if spec else build_transformers(config or load_config(job.model))
+    if spec:
+        model = _build_spec(spec, job)
+    else:
+        model = build_transformers(config or load_config(job.model), with_tower=takes_images(job))
     model.train()
     for parameter in model.parameters():
         if not parameter.numel():  # Zero shared experts leave empty matrices, which no optimizer needs.
@@ -53,7 +57,7 @@ def use_kernels(model: Any, attention_implementation: str) -> None:
                 hugging_face.set_experts_implementation(config, experts.IMPLEMENTATION)
 
 
-def build_transformers(config: Any) -> nn.Module:
+def build_transformers(config: Any, with_tower: bool = False) -> nn.Module:
     import transformers
 
     layers = read_attr(config, "text_config.num_hidden_layers") or read_attr(config, "num_hidden_layers")
@@ -64,6 +68,8 @@ def build_transformers(config: Any) -> nn.Module:
         transformers.AutoModelForImageTextToText,
         transformers.AutoModelForMaskedLM,
     ]
+    if with_tower:  # As a causal LM, some families leave their tower out.
+        factories.remove(transformers.AutoModelForCausalLM)
     is_decoder_alone = any(str(name).endswith("ForCausalLM") for name in config.architectures or ())
     if getattr(config, "is_encoder_decoder", False) and not is_decoder_alone:
         factories.insert(0, transformers.AutoModelForSeq2SeqLM)

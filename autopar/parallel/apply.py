@@ -13,10 +13,12 @@ from autopar.compat.hugging_face import is_transformers
 from autopar.config.job import Job
 from autopar.config.launcher import export_torch_variables
 from autopar.config.overrides import PlanOverride
+from autopar.data.patches import with_images
 from autopar.errors import InputError
 from autopar.hardware.catalog import catalog_name
 from autopar.models.blocks import is_within, join
 from autopar.models.build import DTYPES, build_model, use_kernels
+from autopar.models.images import takes_images
 from autopar.models.lora import is_adapter
 from autopar.models.spec import ModelSpec, spec_of
 from autopar.parallel.activation_checkpoint import apply_recompute_policy, checkpoint_fallback_scans
@@ -40,6 +42,7 @@ from autopar.parallel.state import RuntimeState, wrap_forward
 from autopar.parallel.tensor.placement import Views, place
 from autopar.parallel.tensor.regions import Region
 from autopar.parallel.tensor.vocabulary import shard_vocabulary
+from autopar.parallel.towers import feed_images
 from autopar.plan.plan import Plan
 from autopar.plan.residency import defers_weight_gradients
 from autopar.plan.workload import workload_of
@@ -93,7 +96,7 @@ def join_launcher(job: Job, plan: Plan) -> None:
 
 def build_parallel_model(job: Job, blueprint: Blueprint) -> ParallelModel:
     """Builds this rank's stages under the plan. Their shards are allocated, but have no values yet."""
-    plan, is_cpu = blueprint.plan, device_type(job) == "cpu"
+    job, plan, is_cpu = with_images(job), blueprint.plan, device_type(job) == "cpu"
     mesh = build_mesh(
         plan, torch.device("cpu") if is_cpu else torch.device("cuda", torch.cuda.current_device())
     )
@@ -140,6 +143,8 @@ def _build_stage(
     apply_fsdp(stage, dtype)
     if has_own_cut:
         stage.watch_boundaries()
+    if takes_images(job):
+        feed_images(stage)
     allocate(stage)
     return stage
 

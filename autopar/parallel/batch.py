@@ -14,9 +14,10 @@ from autopar.compat.pytorch import tree_map
 from autopar.config.job import Job
 from autopar.data.documents import IGNORED as IGNORED
 from autopar.errors import InputError, suggest
+from autopar.models.images import takes_images
 from autopar.models.spec import spec_of
 from autopar.parallel.blueprint import Blueprint
-from autopar.parallel.images import IMAGE_KEYS, IMAGE_TOKEN_KEYS, image_inputs
+from autopar.parallel.images import IMAGE_KEYS, IMAGE_TOKEN_KEYS, IS_IMAGE, BatchImages, Images, refuse_images
 from autopar.parallel.mesh import Mesh
 from autopar.parallel.rows import Deal, count_micro_batches, deal_rows, is_column, select_rows
 from autopar.plan.padding import Padding, pads_to_longest_row
@@ -45,6 +46,7 @@ class MicroBatch:
     packed_positions: Tensor | None  # The positions in the whole sequences; None if nothing is packed.
     inputs: dict[str, Any]  # The model's other keyword arguments, which are not split over cp.
     columns: dict[str, Any]  # The caller's batch at `rows`, as it was given and without fillers.
+    images: Images | None = None  # None unless some rank has an image in this step.
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class BatchSplitter:
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
         example_inputs_fn = getattr(spec_of(job), "example_inputs_fn", None)
-        self.takes_token_ids = example_inputs_fn is None
+        self.takes_token_ids, self.takes_images = example_inputs_fn is None, takes_images(job)
+        self.token_keys = TOKEN_KEYS + IMAGE_TOKEN_KEYS * self.takes_images
         if example_inputs_fn:
             with torch.random.fork_rng(devices=[]):
                 self.arguments |= set(example_inputs_fn(1, seq_len))
@@ -102,7 +105,9 @@ class BatchSplitter:
         return SplitBatch(batches, deal, mesh.dp.all_reduce_no_grad(mesh.cp.all_reduce_no_grad(targets)))
 
     def _count_token_rows(self, batch: Mapping[str, Any], has_own_loss: bool) -> int:
-        known = (*TOKEN_KEYS, *IMAGE_KEYS, *IMAGE_TOKEN_KEYS)
+        if not self.takes_images:
+            refuse_images(batch)
+        known = self.token_keys + IMAGE_KEYS * self.takes_images
         for key in (key for key in batch if key not in known):
             absent = [name for name in TOKEN_KEYS if name not in batch]
             is_typo = get_close_matches(key, absent, cutoff=_TYPO_SIMILARITY) and not key.endswith(known)
@@ -115,7 +120,7 @@ class BatchSplitter:
                 )
         if "input_ids" not in batch:
             raise InputError("the batch needs input_ids")
-        tokens = {key: batch[key] for key in (*TOKEN_KEYS, *IMAGE_TOKEN_KEYS) if key in batch}
+        tokens = {key: batch[key] for key in self.token_keys if key in batch}
         for key, value in tokens.items():
             if not isinstance(value, Tensor):
                 raise InputError(f"the batch's {key} is a {type(value).__name__}; pass a tensor")
@@ -142,7 +147,14 @@ class BatchSplitter:
 
     def _of_tokens(self, batch: Mapping[str, Any], deal: Deal, parts: list[range]) -> list[MicroBatch]:
         plan, mesh = self.blueprint.plan, self.mesh
-        aligned = _aligned_left(batch)
+        aligned, images = _aligned_left(batch, self.token_keys), None
+        if self.takes_images:
+            priced = plan.micro_batch_size * self.training.vision_tokens
+            images = BatchImages(self.skeleton, batch, aligned, mesh, priced)
+            # The tower gives an image token's embedding, and the model never learns to write one.
+            aligned[IS_IMAGE] = images.is_image
+            aligned["input_ids"].masked_fill_(images.is_image, 0)
+            aligned["labels"].masked_fill_(images.is_image, IGNORED)
         _check(aligned, self.blueprint.vocab_size, self.training.seq_len)
         is_packed = bool(((aligned["position_ids"] == 0) & aligned["attention_mask"])[:, 1:].any())
         if is_packed and self.blueprint.packing_refusal:
@@ -170,8 +182,9 @@ class BatchSplitter:
                     is_real=is_real[:, mine],
                     real_tokens=is_real.sum(1),
                     packed_positions=positions if is_packed else None,
-                    inputs=image_inputs(self.skeleton, batch, rows, tokens),
+                    inputs={},
                     columns=select_rows(without_images(batch), len(deal.given), rows),
+                    images=images.of(rows, tokens) if images else None,
                 )
             )
         return batches
@@ -229,10 +242,10 @@ def _picked(column: Tensor, rows: list[int]) -> Tensor:
     return column.detach()[rows] if len(column) else column.new_zeros(len(rows), *column.shape[1:])
 
 
-def _aligned_left(batch: Mapping[str, Any]) -> dict[str, Tensor]:
+def _aligned_left(batch: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Tensor]:
     """Returns every token key with each row's padding moved to its end, and each token's former `columns`."""
     input_ids = batch["input_ids"]
-    given = {key: batch[key] for key in (*TOKEN_KEYS, *IMAGE_TOKEN_KEYS) if key in batch}
+    given = {key: batch[key] for key in keys if key in batch}
     given = {"labels": input_ids, "attention_mask": torch.ones_like(input_ids)} | given
     given = {key: tensor.to(input_ids.device, torch.long) for key, tensor in given.items()}
     places = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)

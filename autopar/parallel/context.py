@@ -32,6 +32,8 @@ def _attend(
         output = _attend(runtime, keeps_scores, *own, call=replace(call, sinks=own_heads(call.sinks, 0)))  # type: ignore[misc]
         return DTensor.from_local(output, query.device_mesh, [Shard(_HEADS)], run_check=False)
     call = replace(call, positions=runtime.batch.packed_positions, keeps_scores=keeps_scores)
+    if images := runtime.batch.images:
+        call = replace(call, look_ahead=images.look_ahead, most_ahead=images.most_ahead)
     cp = runtime.mesh.cp
     if cp.size == 1:
         return attention.attend(query, key, value, call)

@@ -6,8 +6,8 @@ from functools import cached_property
 from autopar.config.choices import without_options
 from autopar.config.job import Job
 from autopar.data.lengths import Lengths, lengths_of
+from autopar.data.patches import Patches, graph_for_data, patches_of
 from autopar.errors import InputError
-from autopar.graph.cache import graph_of
 from autopar.graph.network import network_of
 from autopar.graph.records import ModelGraph
 from autopar.graph.routed import with_routed_experts
@@ -41,6 +41,11 @@ class Workload:
         """The lengths of the data's sequences, or None where every row is taken to be full."""
         found = lengths_of(self.job, self.graph.vocab_size)
         return found if isinstance(found, Lengths) else None
+
+    @cached_property
+    def patches(self) -> Patches | None:
+        """The tower's tokens in the data's sequences, or None where the data is not known to have images."""
+        return patches_of(self.job) if self.graph.takes_images else None
 
     @property
     def tokens_per_step(self) -> float:
@@ -91,7 +96,14 @@ def workload_of(job: Job, conditions: dict[str, bool] | None = None) -> Workload
             f"training.precision is bf16, but {hardware.device} has no bf16 units; use fp16 or fp32"
         )
     holding = stated_conditions(job) if conditions is None else conditions
-    graph = graph_of(job, holding)
+    graph = graph_for_data(job, holding)
+    if graph.takes_images and job.data.packing:
+        raise InputError("data.packing is on, but rows with images cannot be packed; set data.packing=false")
+    if graph.takes_images and not job.training.vision_tokens and job.engine != "torch":
+        raise InputError(
+            f"the data has images, which autopar gives only to engine torch, not {job.engine}; set "
+            "engine=torch, or state training.vision_tokens to price the tower on that engine"
+        )
     graph = with_routed_experts(graph) if engine.has_own_models else graph
     if conditions is None and holding.get("sequence_parallel") and "sequence_parallel" in graph.unsupported:
         return workload_of(job, holding | {"sequence_parallel": False})

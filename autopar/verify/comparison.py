@@ -13,12 +13,14 @@ from autopar.config.job import Job
 from autopar.launch.starting import run_ranks
 from autopar.models import lora
 from autopar.models.blocks import join
+from autopar.models.images import takes_images
 from autopar.modules.entries import entries_in_force, replacement_of
 from autopar.parallel.apply import build_parallel_model, fill
 from autopar.parallel.blueprint import Blueprint, blueprint_of
 from autopar.parallel.model import internals_of
 from autopar.parallel.modifying import modify
 from autopar.plan.workload import workload_of
+from autopar.verify.images import image_batches
 from autopar.verify.reference import plain_backward, probe_batch, probe_model, without_dropout
 from autopar.weights import nf4
 from autopar.weights.gather import gather_whole
@@ -54,6 +56,8 @@ def compare_all(jobs: list[Job]) -> list[dict[str, float]]:
 
 
 def probe_batches(job: Job, blueprint: Blueprint) -> list[dict[str, Tensor]]:
+    if takes_images(job):
+        return image_batches(job, probe_batch(job, blueprint.vocab_size, is_packed=False))
     kinds = (False,) if blueprint.packing_refusal else (False, True)
     return [probe_batch(job, blueprint.vocab_size, is_packed=is_packed) for is_packed in kinds]
 

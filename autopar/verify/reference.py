@@ -14,6 +14,7 @@ from autopar.models import anatomy
 from autopar.models.build import build_model
 from autopar.parallel.balance import BIAS_NAME
 from autopar.parallel.batch import IGNORED
+from autopar.verify.images import images_of_row
 
 
 def probe_model(job: Job) -> nn.Module:
@@ -68,8 +69,9 @@ def plain_backward(model: Any, batch: Mapping[str, Tensor]) -> float:
     rows = [_documents(batch, row) for row in range(len(batch["input_ids"]))]
     tokens = max(sum(int((labels[1:] != IGNORED).sum()) for row in rows for _, labels in row), 1)
     total = 0.0
-    for row in rows:
-        outputs = [_forward(model, input_ids[None]) for input_ids, _ in row]
+    for number, row in enumerate(rows):
+        images = images_of_row(model, batch, number)
+        outputs = [_forward(model, input_ids[None], images) for input_ids, _ in row]
         loss: Any = sum(
             functional.cross_entropy(logits[0, :-1].float(), labels[1:], reduction="sum") / tokens
             for (logits, _), (_, labels) in zip(outputs, row, strict=True)
@@ -80,7 +82,8 @@ def plain_backward(model: Any, batch: Mapping[str, Tensor]) -> float:
             ]
             balance: Any = sum(_imbalance(logits, config.num_experts_per_tok) for logits in layers)
             loss = loss + coefficient * balance / (len(layers) * len(rows))
-        loss.backward()
+        if loss.requires_grad:  # It does not for a row of text, where only the tower is trained.
+            loss.backward()
         total += loss.item()
     return total
 
@@ -97,10 +100,10 @@ def _documents(batch: Mapping[str, Tensor], row: int) -> list[tuple[Tensor, Tens
     return list(zip(input_ids[:length].tensor_split(starts), labels.tensor_split(starts), strict=True))
 
 
-def _forward(model: Any, input_ids: Tensor) -> tuple[Tensor, Any]:
+def _forward(model: Any, input_ids: Tensor, images: dict[str, Tensor]) -> tuple[Tensor, Any]:
     if not is_transformers(model):
         return anatomy.logits_of(model, input_ids, torch.arange(input_ids.shape[1])[None]), ()
-    output = model(input_ids=input_ids, use_cache=False)
+    output = model(input_ids=input_ids, use_cache=False, **images)
     return output.logits, getattr(output, "router_logits", ())
 
 

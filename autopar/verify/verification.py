@@ -7,6 +7,7 @@ from typing import Any
 
 from autopar.config.job import Job
 from autopar.config.loading import with_values
+from autopar.data.patches import with_images
 from autopar.modules.entries import entries_in_force, replacement_of
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import workload_of
@@ -35,6 +36,7 @@ class Verification:
 def verify(job: Job) -> Verification:
     from autopar.parallel.blueprint import why_untrainable
 
+    job = with_images(job)  # The twin has no data.
     workload = workload_of(job)
     plan_of(workload)
     if reason := why_untrainable(workload):

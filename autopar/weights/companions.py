@@ -25,15 +25,15 @@ _TOKENIZER_FILES = (
     "tekken.json",
 )
 _GENERATION_FILE = "generation_config.json"
+_PROCESSOR_FILES = "*processor_config.json"
 # A config's `auto_map` names the code files. They are copied for other readers, and never run.
 _MODEL_FILES = (
-    "*processor_config.json",
     _GENERATION_FILE,
     "configuration_*.py",
     "modeling_*.py",
     "*processing_*.py",
 )
-COMPANION_FILES = (*_TOKENIZER_FILES, *_TEMPLATE_FILES, *_MODEL_FILES)
+COMPANION_FILES = (*_TOKENIZER_FILES, *_TEMPLATE_FILES, *_MODEL_FILES, _PROCESSOR_FILES)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Companions:
     def write(self, folder: Path, skeleton: Any) -> None:
         _copy(self.tokenizer, _TOKENIZER_FILES, folder)
         _copy(self.model or self.tokenizer, _MODEL_FILES, folder)
+        _copy(self.tokenizer if _has_processor(self.tokenizer) else self.model, (_PROCESSOR_FILES,), folder)
         if self.chat_template is None:
             _copy(self.tokenizer, _TEMPLATE_FILES, folder)
         else:
@@ -100,6 +101,21 @@ def tokenizer_name(job: Job) -> str | None:
         if Path(source.name).name == "config.json":
             return str(Path(source.name).parent)
     return None
+
+
+def processor_source(job: Job) -> tuple[str | None, str | None]:
+    """Returns the folder or hub id of the job's processor, and its commit. It is the one that is saved.
+
+    That is the tokenizer's, unless `data.tokenizer` is a folder without a processor.
+    """
+    name = tokenizer_name(job)
+    if job.data.tokenizer and name and Path(name).is_dir() and not _has_processor(Path(name)):
+        job = job.model_copy(update={"data": job.data.model_copy(update={"tokenizer": None})})
+    return tokenizer_name(job) or name, tokenizer_revision(job)
+
+
+def _has_processor(folder: Path | None) -> bool:
+    return folder is not None and any(folder.glob(_PROCESSOR_FILES))
 
 
 def companions_folder(job: Job, weights: Path | None) -> Path | None:

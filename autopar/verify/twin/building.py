@@ -15,12 +15,13 @@ from autopar.graph.cache import graph_of
 from autopar.graph.records import LayerType, ModelGraph
 from autopar.models.blocks import join
 from autopar.models.configs import load_config
+from autopar.models.images import takes_images
 from autopar.options import registered_options
 from autopar.plan.frozen import NF4_BLOCK
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload, workload_of
-from autopar.verify.twin.config import Sizes, Tree, shrink_config, without_noise
+from autopar.verify.twin.config import Sizes, Tree, shrink_config, with_small_images, without_noise
 from autopar.verify.twin.coverage import coverage, reaches_of
 from autopar.verify.twin.overrides import RealMatches
 from autopar.verify.twin.plan import MOST_RANKS, Counts, layer_choices, least_degrees, with_layers
@@ -29,6 +30,7 @@ from autopar.verify.twin.plan import MOST_RANKS, Counts, layer_choices, least_de
 MOST_PARAMETERS = 20_000_000
 SMALL_PARAMETERS = 2_000_000  # shrinking a config below this would save nothing
 _SEQ_LEN, _LONGEST_SEQ_LEN = 32, 256
+_MOST_PATCHES = 256
 
 
 class CannotShrinkError(AutoparError):
@@ -133,6 +135,8 @@ def _job(job: Job, plan: Plan, config: Tree | None, folder: Path) -> Job:
         "training.output_dir": str(folder / "out"),
     }
     if config is not None:
+        if takes_images(job):  # The twin's rows have images of its own choosing, for which there is room.
+            config, values["training.vision_tokens"] = with_small_images(config), _MOST_PATCHES
         path = folder / "twin-config.json"
         write_atomically(path, json.dumps(config, indent=1))
         values |= {"model.pretrained_model_name_or_path": str(path), "model.config_overrides": None}

@@ -56,6 +56,16 @@ def without_noise(tree: Tree) -> Tree:
     return {field: quiet(field, value) for field, value in tree.items()}
 
 
+def with_small_images(tree: Tree) -> Tree:
+    """Returns the config with images of four tokens where they have one size, and with short windows."""
+    vision = dict(tree["vision_config"])
+    if "window_size" in vision:
+        vision["window_size"] = 2 * vision["spatial_merge_size"] * vision["patch_size"]
+    if "mm_tokens_per_image" in tree:
+        vision["image_size"], tree = 4 * vision["patch_size"], tree | {"mm_tokens_per_image": 4}
+    return tree | {"vision_config": vision}
+
+
 def shrink_config(tree: Tree, sizes: Sizes) -> Tree:
     text = next((tree[key] for key in ("text_config", "decoder") if isinstance(tree.get(key), dict)), tree)
     return _Scope.of(text, sizes).shrink(tree, text)

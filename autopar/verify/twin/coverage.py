@@ -48,6 +48,7 @@ def _exercised(workload: Workload, plan: Plan) -> list[str]:
         "a vocabulary that tp does not divide": has_tp and graph.vocab_size % plan.tp_size,
         f"cp by {plan.cp_method}": plan.cp_size > 1,
         f"the {plan.pp_schedule} schedule": has_pp,
+        "rows with images and without, through the vision tower": graph.takes_images,
         "uneven stages": len(set(plan.pp_split)) > 1,
         f"embeddings tied{' across stages' * has_pp}": is_tied,
     }
@@ -66,6 +67,6 @@ def _out_of_reach(real: Workload) -> list[str]:
         "GPU kernels and NCCL: the twin runs on the CPU": catalog_name(job.cluster.device) != "cpu",
         "torch.compile": plan_of(real).compile,
         "dropout, which is off": has_dropout,
-        "the vision or audio tower, which text does not reach": graph.towers,
+        "the vision or audio tower, which text does not reach": graph.towers and not graph.takes_images,
     }
     return [gap for gap, applies in gaps.items() if applies]
