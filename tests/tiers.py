@@ -31,6 +31,7 @@ SLOW_FILES = frozenset(
         "parallel/test_own_loss.py",
         "parallel/test_parity.py",
         "parallel/test_short_rows.py",
+        "recovery/test_stepping_down.py",
         "search/test_properties.py",
         "search/test_solver.py",
         "search/test_study.py",

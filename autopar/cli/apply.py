@@ -33,6 +33,8 @@ def apply(
     from autopar.config.outputs import Output
     from autopar.interop.exporting import export_job
     from autopar.launch.slurm import exported_config_path, slurm_script
+    from autopar.recovery.chosen import as_asked, with_choices, with_fixed
+    from autopar.recovery.recording import with_study
     from autopar.report.verification import describe_verification
     from autopar.search.describing import describe_plan
     from autopar.search.study.measurements import MeasuredPlan
@@ -68,7 +70,8 @@ def apply(
     else:
         hint = "" if slurm else f"; `autopar export {output} --to {job.engine}` writes its launch"
         print(f"The plan is unverified, since {job.engine} will run it{hint}", file=sys.stderr)
-    plan_file.write(job_text(chosen.job, output))
+    resolved = with_choices(chosen.job, as_asked(with_fixed(job, sets or ())))
+    plan_file.write(job_text(with_study(resolved, job, study, storage), output))
     if config_file and exported:
         for note in exported.notes:
             print(f"warning: {note}", file=sys.stderr)

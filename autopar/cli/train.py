@@ -12,7 +12,10 @@ def train(
     ] = False,
     checks_memory: Annotated[
         bool,
-        typer.Option("--memory-check/--no-memory-check", help="Refuse a plan that is not expected to fit."),
+        typer.Option(
+            "--memory-check/--no-memory-check",
+            help="Before the first step, check that the plan fits the memory.",
+        ),
     ] = True,
     sets: Sets = None,
     as_json: AsJson = False,
@@ -22,9 +25,10 @@ def train(
 
     job = autopar.load_job(path, sets or ())
     from autopar.config.launcher import launched_as
-    from autopar.training.loop import train as run
+    from autopar.recovery.chosen import with_fixed
+    from autopar.recovery.running import train as run
 
-    final = run(job, checks_memory, requeues)
+    final = run(with_fixed(job, sets or ()), checks_memory, requeues)
     if launched_as()[0] != 0:
         return
     if as_json:

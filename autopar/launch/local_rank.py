@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -32,7 +33,8 @@ _TRACEBACK_FRAMES = 8
 _LINGER_S = 5.0
 
 _is_reading_script = False
-_supervisor: Connection | None = None
+_supervisor: Connection | None = None  # Or the keeper, in a rank that a launcher asked for.
+_is_kept = False
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,7 @@ def run_rank(request: Request, rank: int, store: str, supervisor: Connection) ->
         function, args = loads(request.call, request.script)
         result = pickle.dumps(function(*args))
     except BaseException as error:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        _report(supervisor, _failure(error, rank))
-        # Leaving now would break the peers' connections, and bury this error under theirs.
-        threading.Event().wait()
+        _fail(supervisor, error, rank)
     else:
         import torch.distributed as dist
 
@@ -88,9 +87,33 @@ def run_rank(request: Request, rank: int, store: str, supervisor: Connection) ->
             dist.destroy_process_group()
 
 
+def run_kept_rank(call: Callable[[], object], rank: int, keeper: Connection) -> None:
+    """As `run_rank`, but in a fork of a launcher's process, whose `call` joins the group itself."""
+    global _supervisor, _is_kept
+    _supervisor, _is_kept = keeper, True
+    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        _report(keeper, pickle.dumps(call()))
+    except BaseException as error:
+        _fail(keeper, error, rank)
+
+
+def _fail(supervisor: Connection, error: BaseException, rank: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _report(supervisor, _failure(error, rank))
+    # Leaving now would break the peers' connections, and bury this error under theirs.
+    threading.Event().wait()
+
+
 def is_local_rank() -> bool:
     """Whether `run_ranks` started this process."""
-    return _supervisor is not None
+    return _supervisor is not None and not _is_kept
+
+
+def is_kept_rank() -> bool:
+    """Whether a keeper started this process."""
+    return _is_kept
 
 
 def abort(error: AutoparError) -> None:

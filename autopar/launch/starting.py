@@ -26,6 +26,7 @@ from autopar.launch.local_rank import (
     select_device,
     stop_if_reading_script,
 )
+from autopar.launch.shortage import ShortageError
 
 if TYPE_CHECKING:
     import torch
@@ -67,7 +68,7 @@ def run_ranks(
     with fork_server.connect() as supervisor:
         try:
             supervisor.send(request)
-            with _passing_on_signals(supervisor, stops_gently):
+            with passing_on_signals(supervisor.send, stops_gently) as passed_on:
                 outcome = supervisor.recv()
         except (EOFError, ConnectionError):
             raise AutoparError("the process that starts and watches the ranks was killed") from None
@@ -75,12 +76,16 @@ def run_ranks(
             _wait_for_clean_up(supervisor)
     if isinstance(outcome, list):
         return [loads(result) for result in outcome]
-    raise outcome.as_error()
+    if isinstance(failure := outcome.as_error(), ShortageError):
+        failure.was_stopping = bool(passed_on)
+    raise failure
 
 
 @contextmanager
-def _passing_on_signals(supervisor: Connection, stops_gently: bool) -> Iterator[None]:
+def passing_on_signals(send: Callable[[int], None], stops_gently: bool) -> Iterator[list[int]]:
+    """Yields a list of the signals that have been sent on. A second Ctrl-C is raised instead."""
     pressed_at_s: float | None = None
+    passed_on: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
         nonlocal pressed_at_s
@@ -90,11 +95,12 @@ def _passing_on_signals(supervisor: Connection, stops_gently: bool) -> Iterator[
                     raise KeyboardInterrupt
                 return
             pressed_at_s = time.monotonic()
+        passed_on.append(number)
         with suppress(OSError):
-            supervisor.send(number)
+            send(number)
 
     with handling(STOP_SIGNALS if stops_gently else {signal.SIGTERM}, pass_on):
-        yield
+        yield passed_on
 
 
 @contextmanager
@@ -123,7 +129,9 @@ def _wait_for_clean_up(supervisor: Connection) -> None:
 
 
 @contextmanager
-def joined_group(device: str = "cpu", timeout_s: float = DEFAULT_TIMEOUT_S) -> Iterator["torch.device"]:
+def joined_group(
+    device: str = "cpu", timeout_s: float = DEFAULT_TIMEOUT_S, store: "torch.distributed.Store | None" = None
+) -> Iterator["torch.device"]:
     """Join the launcher's process group, and yield this rank's device. An existing group is kept."""
     import torch.distributed as dist
 
@@ -136,34 +144,51 @@ def joined_group(device: str = "cpu", timeout_s: float = DEFAULT_TIMEOUT_S) -> I
         return
     rank, world_size = number_in("RANK"), number_in("WORLD_SIZE")
     timeout = timedelta(seconds=timeout_s)
-    try:
-        store = None
-        if os.environ["MASTER_ADDR"] in (LOOPBACK, "localhost"):
-            store = _stay_on_loopback(rank, world_size, timeout)
+    with joining_errors():
+        if _is_on_loopback():
+            for name in INTERFACE_VARIABLES:
+                os.environ.setdefault(name, loopback_interface())
+            if store is None and not _torchrun_hosts_store():
+                store = open_store(timeout)
         dist.init_process_group(
             BACKENDS[device], store=store, rank=rank, world_size=world_size, timeout=timeout
         )
-    except (RuntimeError, ValueError, OSError, OverflowError) as error:
-        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise AutoparError(
-            f"rank {rank} of {world_size} could not join the others at {address}: {one_line(error)}"
-        ) from error
     yield own_device
     # Not after a failure: the peers may be inside a collective, which NCCL would wait for.
     dist.destroy_process_group()
 
 
-def _stay_on_loopback(rank: int, world_size: int, timeout: timedelta) -> "torch.distributed.Store | None":
-    """Keeps a one-machine run on loopback, as PyTorch would otherwise listen on every interface."""
+@contextmanager
+def joining_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, OSError, OverflowError) as error:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise AutoparError(
+            f"rank {number_in('RANK')} of {number_in('WORLD_SIZE')} could not join the others at {address}: "
+            f"{one_line(error)}"
+        ) from error
+
+
+def open_store(timeout: timedelta, may_host: bool = True) -> "torch.distributed.Store":
+    """Connects to the launcher's store. Rank 0 hosts it, unless torchrun does, and waits for the others."""
     import torch.distributed as dist
 
-    for name in INTERFACE_VARIABLES:
-        os.environ.setdefault(name, loopback_interface())
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun has opened the store
-        return None
-    port = number_in("MASTER_PORT")
-    listener = socket.create_server((LOOPBACK, port)).detach() if rank == 0 else None
-    return dist.TCPStore(LOOPBACK, port, world_size, rank == 0, timeout, master_listen_fd=listener)
+    host, port = LOOPBACK if _is_on_loopback() else os.environ["MASTER_ADDR"], number_in("MASTER_PORT")
+    is_host = may_host and number_in("RANK") == 0 and not _torchrun_hosts_store()
+    # A run on one machine stays on loopback, where PyTorch would listen on every interface.
+    listener = socket.create_server((LOOPBACK, port)).detach() if is_host and _is_on_loopback() else None
+    return dist.TCPStore(host, port, number_in("WORLD_SIZE"), is_host, timeout, master_listen_fd=listener)
+
+
+def _is_on_loopback() -> bool:
+    return os.environ["MASTER_ADDR"] in (LOOPBACK, "localhost")
+
+
+def _torchrun_hosts_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _check_device(device: str) -> None:

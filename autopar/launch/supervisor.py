@@ -2,15 +2,18 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
 from autopar.launch.local_rank import STOP_SIGNALS, Failure, Request, run_rank
+from autopar.launch.shortage import KillCount, ShortageError
 
 _POLL_S = 0.1
 _DEATH_SHOWS_S = 0.3  # a killed rank's peers may notice before its parent does
@@ -19,11 +22,12 @@ _EXIT_S = 10.0
 
 
 @dataclass
-class _Rank:
+class Rank:
     number: int
     process: BaseProcess
     pipe: Connection
     outcome: bytes | Failure | None = None
+    kills: KillCount = field(default_factory=KillCount)
 
     def update(self) -> None:
         if self.outcome is not None:
@@ -36,7 +40,14 @@ class _Rank:
             self.process.join(_POLL_S)
         if has_ended:
             # A rank that raises stays connected, so a death is never the effect of a reported error.
-            self.outcome = Failure(f"rank {self.number} {_ending(self.process.exitcode or 0)}", at_s=0.0)
+            self.outcome = self._death()
+        self.kills.sample()
+
+    def _death(self) -> Failure:
+        if self.process.exitcode == -signal.SIGKILL and self.kills.has_just_risen():
+            message = f"rank {self.number} was ended by SIGKILL, as its node ran out of memory"
+            return Failure(message, at_s=0.0, pickled_error=pickle.dumps(ShortageError(message, "host")))
+        return Failure(f"rank {self.number} {_ending(self.process.exitcode or 0)}", at_s=0.0)
 
     def send_signal(self, number: int) -> None:
         if self.process.pid is not None and self.process.is_alive():
@@ -52,7 +63,8 @@ class _Rank:
 def supervise(caller: Connection) -> None:
     """Run the caller's request. Answers with each rank's pickled result, or with one failure."""
     request: Request = caller.recv()
-    ranks: list[_Rank] = []
+    ranks: list[Rank] = []
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # The ranks decide what these mean.
     with tempfile.TemporaryDirectory(prefix="autopar-ranks-") as folder:
         try:
             for number in range(request.world_size):
@@ -66,26 +78,35 @@ def supervise(caller: Connection) -> None:
     caller.send(outcome)
 
 
-def _start(request: Request, number: int, store: str, caller: Connection) -> _Rank:
+def _start(request: Request, number: int, store: str, caller: Connection) -> Rank:
+    def main(supervisor: Connection) -> None:
+        caller.close()
+        run_rank(request, number, store, supervisor)
+
+    return fork_rank(number, main)
+
+
+def fork_rank(number: int, main: Callable[[Connection], None]) -> Rank:
+    """Starts `main` in a process group of its own, with its end of a pipe and the stop signals blocked."""
     ours, theirs = multiprocessing.Pipe()
 
-    def main() -> None:
-        caller.close()
+    def begin() -> None:
         os.setpgid(0, 0)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        run_rank(request, number, store, theirs)
+        main(theirs)
 
     # Blocked, a signal waits until the rank is ready for it.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    process = multiprocessing.get_context("fork").Process(target=main, name=f"rank {number}")
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    process = multiprocessing.get_context("fork").Process(target=begin, name=f"rank {number}")
     process.start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     theirs.close()
-    return _Rank(number, process, ours)
+    return Rank(number, process, ours)
 
 
-def _watch(ranks: list[_Rank], caller: Connection) -> list[bytes] | Failure:
+def _watch(ranks: list[Rank], caller: Connection) -> list[bytes] | Failure:
     first: Failure | None = None
     deadline = float("inf")
     while (running := [rank for rank in ranks if rank.outcome is None]) and time.monotonic() < deadline:
@@ -107,7 +128,7 @@ def _watch(ranks: list[_Rank], caller: Connection) -> list[bytes] | Failure:
     return first
 
 
-def _release(ranks: list[_Rank]) -> None:
+def _release(ranks: list[Rank]) -> None:
     for rank in ranks:
         with suppress(OSError):
             rank.pipe.send(None)

@@ -61,6 +61,10 @@ class Watchdog:
         """Starts the clock for the next piece of work, which shows that the last one has ended."""
         self._phase = (work, self._timeout_s * (SLOW_PHASE if is_slow else 1))
 
+    @property
+    def work(self) -> str:
+        return self._phase[0]
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         # Two threads, as a store whose host has frozen blocks the one that asks it.

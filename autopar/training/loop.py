@@ -13,10 +13,11 @@ from autopar.config.launcher import is_launched, launched_as
 from autopar.cost.estimate import Estimate, estimate
 from autopar.data import Batches
 from autopar.data.epochs import with_steps
-from autopar.errors import AutoparError, AutoparWarning, InputError, NoPlanFitsError
+from autopar.errors import AutoparError, AutoparWarning, InputError
 from autopar.graph.no_decay import undecayed_names
 from autopar.launch.leaders import by_leader
 from autopar.launch.local_rank import abort
+from autopar.launch.shortage import TooLargeError
 from autopar.launch.starting import joined_group, run_ranks
 from autopar.launch.time_limit import slurm_job_id
 from autopar.launch.watchdog import Watchdog, collective_timeout_s
@@ -31,25 +32,29 @@ from autopar.training.output import FINAL, last_saved_step, output_folder
 from autopar.training.rank_loop import Prepared, train_rank
 from autopar.training.resuming import as_started, batches_as_started
 from autopar.training.stopping import stopped_at_once
+from autopar.training.timing import Recorder
 from autopar.verify.fidelity import check_overrides_can_be_saved
 from autopar.weights.files import is_complete
 from autopar.weights.origin import resolve_weights
 from autopar.weights.ranks import on_every_rank, own_rank
 
 
-def train(job: Job, checks_memory: bool = True, requeues: bool = False) -> Path:
-    """Train or resume. Returns the folder of the trained model.
+def train(
+    job: Job, checks_memory: bool = True, requeues: bool = False, recorder: Recorder | None = None
+) -> Path:
+    """Train or resume under the job's own plan. Returns the folder of the trained model.
 
+    A lack of memory raises a ShortageError, which `recovery` answers with another plan.
     With `requeues`, the run saves before the time limit of its Slurm job, and requeues that job.
     """
     if requeues:
         slurm_job_id()
     timeout_s = collective_timeout_s(job.training.timeout_s)
     try:
-        _check_launch(job)
+        check_launch(job)
         if is_launched():
             with joined_group(device_type(job), timeout_s):
-                stop = train_rank(_prepare_for_all_ranks(job, checks_memory), requeues)
+                stop = train_rank(_prepare_for_all_ranks(job, checks_memory), requeues, recorder)
         else:
             run = _prepare(job, checks_memory)
             stop = run_ranks(
@@ -57,6 +62,7 @@ def train(job: Job, checks_memory: bool = True, requeues: bool = False) -> Path:
                 run.world_size,
                 run,
                 requeues,
+                recorder,
                 device=device_type(job),
                 timeout_s=timeout_s,
                 stops_gently=True,
@@ -68,7 +74,7 @@ def train(job: Job, checks_memory: bool = True, requeues: bool = False) -> Path:
     return output_folder(job) / FINAL
 
 
-def _check_launch(job: Job) -> None:
+def check_launch(job: Job) -> None:
     """Refuses what each process can find wrong by itself, before it waits for the others."""
     job = as_launched(job)
     if device_type(job) != "cpu" and job.cluster.nodes > 1 and not is_launched():
@@ -162,6 +168,7 @@ def _prepare(job: Job, checks_memory: bool = True, of_rank_0: Beginning | None =
         ),
         predicted=predicted,
         weights=weights.folder,
+        checks_memory=checks_memory,
     )
 
 
@@ -180,10 +187,7 @@ def _estimate(job: Job, checks_memory: bool) -> Estimate:
         )
         # A run that has saved may have done so under this very plan, which counts for more than an estimate.
         if not last_saved_step(output_folder(job)):
-            raise NoPlanFitsError(
-                f"{message}. `autopar estimate` shows why, and `autopar search` finds a plan that fits; "
-                "to try this one all the same, add --no-memory-check"
-            )
+            raise TooLargeError(message, "estimate")
         _warn(message)
     return predicted
 

@@ -66,12 +66,14 @@ def _check_is_shared(folder: Path) -> None:
         time.sleep(0.5)
 
 
-def is_finished(final: Path, identity: Identity, steps: int, has_checkpoints: bool) -> bool:
+def is_finished(
+    final: Path, identity: Identity, steps: int, duration_key: str, has_checkpoints: bool
+) -> bool:
     """Whether `final` is this job's result. A trained model that no checkpoint leads to is never replaced."""
     with suppress(DamagedError):
         manifest = Manifest.read(final)
         identity.check(manifest.identity, final)
-        check_steps(steps, manifest.step, final)
+        check_steps(steps, duration_key, manifest.step, final)
         if not is_complete(final):
             raise InputError(
                 f"the weights in {final} are missing or cut short; move that folder away, "
@@ -90,9 +92,10 @@ def is_finished(final: Path, identity: Identity, steps: int, has_checkpoints: bo
     return False
 
 
-def check_steps(steps: int, reached: int, folder: Path) -> None:
+def check_steps(steps: int, duration_key: str, reached: int, folder: Path) -> None:
     if reached > steps:
+        stated = f"is {steps}" if duration_key == "training.steps" else f"comes to {steps} steps"
         raise InputError(
-            f"training.steps is {steps}, but {folder} is at step {reached}; "
+            f"{duration_key} {stated}, but {folder} is at step {reached}; "
             "raise it, or choose another training.output_dir"
         )

@@ -28,10 +28,12 @@ from autopar.training.identity import Identity
 from autopar.training.manifest import Manifest
 from autopar.training.memory import PeakMemory
 from autopar.training.output import CHECKPOINTS, FINAL, check_steps, claimed, is_finished, output_folder
+from autopar.training.room import check_cpu_limit, check_free_memory, naming_shortages
 from autopar.training.state import TrainingState, restored_names
 from autopar.training.stopping import CtrlCError, stop_signals
+from autopar.training.timing import Recorder, Timing
 from autopar.weights.fill import left_unfilled
-from autopar.weights.ranks import by_first_rank
+from autopar.weights.ranks import by_first_rank, own_rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,23 +47,39 @@ class Prepared:
     identity: Identity
     predicted: Estimate
     weights: Path | None  # the pretrained ones
+    checks_memory: bool
 
 
-def train_rank(run: Prepared, requeues: bool = False) -> AutoparError | None:
+def train_rank(
+    run: Prepared, requeues: bool = False, recorder: Recorder | None = None
+) -> AutoparError | None:
     """Trains on this rank. Returns the reason if the run stopped before its end, and else None."""
+    # The figures of code that was edited by hand are not the plan's.
+    is_recording = own_rank() == 0 and not (run.modeling and run.modeling.is_edited)
+    timing = Timing(run.job, recorder if is_recording else None)
+    stop = _train(run, requeues, timing)
+    timing.finish()
+    return stop
+
+
+def _train(run: Prepared, requeues: bool, timing: Timing) -> AutoparError | None:
     training, folder = run.job.training, output_folder(run.job)
     watchdog = Watchdog(training.timeout_s, abort)
-    with watchdog.watching(), claimed(folder):
+    with watchdog.watching(), naming_shortages(run.predicted, watchdog), claimed(folder):
         checkpoints, final = Checkpoints(folder / CHECKPOINTS, training.checkpoints_kept), folder / FINAL
-        if by_first_rank(lambda: is_finished(final, run.identity, training.steps, bool(checkpoints.steps))):
+        duration = training.steps, run.duration_key
+        if by_first_rank(lambda: is_finished(final, run.identity, *duration, bool(checkpoints.steps))):
             say(f"This run has finished its {training.steps} steps; raise {run.duration_key} to continue it")
             return None
         limit = by_first_rank(read_time_limit) if requeues else TimeLimit()
         checkpoint = checkpoints.newest(run.identity)
+        if run.checks_memory:
+            check_free_memory(run.predicted)
         state, start = _start(run, checkpoint), checkpoint.manifest.step if checkpoint else 0
         with stop_signals(folder) as signals:
             with closing(Feedback(folder, training, run.predicted, start)) as feedback:
-                if stop := _Loop(run, state, checkpoints, feedback, watchdog, start, limit).run(signals):
+                loop = _Loop(run, state, checkpoints, feedback, timing, watchdog, start, limit)
+                if stop := loop.run(signals):
                     return stop
             checkpoints.prune()
             watchdog.expect("saving the trained model", is_slow=True)
@@ -79,7 +97,7 @@ def train_rank(run: Prepared, requeues: bool = False) -> AutoparError | None:
 def _start(run: Prepared, checkpoint: Checkpoint | None) -> TrainingState:
     job = run.job
     if checkpoint:
-        check_steps(job.training.steps, checkpoint.manifest.step, checkpoint.folder)
+        check_steps(job.training.steps, run.duration_key, checkpoint.manifest.step, checkpoint.folder)
         if changes := run.identity.changes_since(checkpoint.manifest.identity):
             warn(f"the run goes on with other settings: {changes}")
         say(f"Resuming after step {checkpoint.manifest.step}, from {checkpoint.folder}")
@@ -107,6 +125,7 @@ class _Loop:
     state: TrainingState
     checkpoints: Checkpoints
     feedback: Feedback
+    timing: Timing
     watchdog: Watchdog
     start: int
     limit: TimeLimit
@@ -116,6 +135,8 @@ class _Loop:
         training, memory = self.prepared.job.training, PeakMemory(internals_of(self.state.model).mesh.device)
         for step in range(self.start + 1, training.steps + 1):
             record = self._step(step, memory)
+            check_cpu_limit(self.prepared.job, self.prepared.predicted, record.peak_memory_gib, step)
+            self.timing.add(record)
             may_overflow = (record.loss_scale or 1) > 1
             if not math.isfinite(record.loss) or not (math.isfinite(record.grad_norm) or may_overflow):
                 self.feedback.record(record)

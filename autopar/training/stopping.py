@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autopar.errors import AutoparError
-from autopar.launch.local_rank import STOP_SIGNALS, abort
+from autopar.launch.local_rank import STOP_SIGNALS, abort, is_kept_rank
 from autopar.launch.starting import handling
 from autopar.training.feedback import last_recorded_step
 from autopar.training.output import last_saved_step
@@ -60,14 +60,15 @@ def stop_signals(folder: Path) -> Iterator[list[int]]:
 
 
 def _answer_ctrl_c(reader: int, folder: Path) -> None:
-    is_stopping, second_presses = False, {signal.SIGINT}
+    # A keeper counts the presses itself. Slurm signals it and its rank, which so gets each press twice.
+    is_stopping, second_presses = False, set() if is_kept_rank() else {signal.SIGINT}
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun passes the second Ctrl-C on as SIGTERM
         second_presses.add(signal.SIGTERM)
     with open(reader, "rb", buffering=0) as numbers:
         while number := numbers.read(1):
             if is_stopping and number[0] in second_presses:
                 abort(stopped_at_once(folder))
-            if number[0] == signal.SIGINT:
+            if number[0] == signal.SIGINT and not is_stopping:
                 is_stopping = True
                 if os.environ.get("LOCAL_RANK", "0") == "0":
                     with suppress(OSError):

@@ -1,9 +1,11 @@
 """A user's module. In the ranks of a run, it brings about the mishap that MISHAP names: "what rank step"."""
 
 import os
+import re
 import resource
 import signal
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,7 +19,14 @@ def sleep_for_ever():
     time.sleep(3600)
 
 
+def cap_memory():
+    """Lets this process map only 48 MiB more, as `ulimit -v` would."""
+    mapped = int(re.search(r"VmSize:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (48 << 20), resource.RLIM_INFINITY))
+
+
 MISHAPS = {
+    "cap": cap_memory,
     "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),

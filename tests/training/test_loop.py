@@ -128,8 +128,8 @@ def test_metrics_and_curves_that_no_checkpoint_leads_to_are_kept(tmp_path, capfd
 
 
 def test_a_plan_that_is_not_expected_to_fit_begins_only_when_asked(tmp_path):
-    out, small = tmp_path / "out", {"cluster__memory_gib": 1e-5}
-    with pytest.raises(NoPlanFitsError, match=r"not expected to fit.*--no-memory-check"):
+    out, small = tmp_path / "out", {"cluster__memory_gib": 1, "cluster__memory_margin": 1 - 1e-5}
+    with pytest.raises(NoPlanFitsError, match="not expected to fit"):
         run(out, **small)
     assert not out.exists()
     train(run_job(out, steps=1, **small), checks_memory=False)
