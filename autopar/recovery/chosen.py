@@ -12,7 +12,7 @@ from autopar.options import registered_options
 
 def stated_options(job: Job) -> dict[str, Any]:
     """By dotted key, the options that the job states, as its file would hold them."""
-    tree = job.to_dict()
+    tree: Any = job.to_dict()
     values = {
         option.key: reduce(lambda node, name: (node or {}).get(name), option.key.split("."), tree)
         for option in registered_options()

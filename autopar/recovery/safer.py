@@ -46,7 +46,7 @@ class StepDown:
     def safer_job(self) -> Job | None:
         asked = as_asked(self.job)
         plan = self._fastest(asked)
-        return plan and with_choices(resolved_job(asked, plan), asked)
+        return with_choices(resolved_job(asked, plan), asked) if plan else None
 
     def keys_to_free(self) -> list[str]:
         """Keys that the user fixed, and with which free there is a safer plan. Empty if none would help."""

@@ -118,7 +118,7 @@ def _given_up(job: Job, shortage: ShortageError, successor: Job | None = None) -
         reason=str(shortage),
         cause=shortage.cause,
         peak_gib=shortage.peak_gib,
-        successor=successor and stated_options(successor),
+        successor=stated_options(successor) if successor else None,
     )
 
 

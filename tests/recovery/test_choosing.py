@@ -31,7 +31,7 @@ FULL = ShortageError("rank 3 ran out of memory")
 
 @pytest.fixture(scope="module")
 def searched():
-    """The plan that a search finds for a large model, where the user has fixed some keys and listed others."""
+    """A large model's best plan, where the user has fixed some keys and listed others."""
     job = load_job(
         {
             "model": {"pretrained_model_name_or_path": "llama-3.1-8b"},
