@@ -76,7 +76,7 @@ def _adapted(layer_type: LayerType, names: set[str], lora: LoraSection, element_
             block,
             splits=block.splits
             | {
-                relative(p.name, block.path): p.split
+                relative(p.name, block.host): p.split
                 for p in added.values()
                 if p.split and p.block == block.path
             },

@@ -7,6 +7,7 @@ from torch import nn
 from autopar.compat.pytorch import storage_id
 from autopar.errors import InputError
 from autopar.graph.placements import REPLICATE, Placements
+from autopar.graph.positions import table_rows
 from autopar.graph.records import Parameter
 from autopar.graph.replacements import loss_chunks
 from autopar.graph.roles import role_of
@@ -24,10 +25,10 @@ class Ends:
     unsupported: dict[str, str]
 
 
-def find_ends(model: nn.Module, layer_paths: list[str], trace: Trace) -> Ends:
+def find_ends(model: nn.Module, layer_paths: list[str], trace: Trace, has_vocabulary: bool) -> Ends:
     """Assign each parameter by whether the trace used it before or after the layers."""
     assert trace.logits is not None
-    vocab_size = trace.logits.shape[-1]
+    vocab_size = trace.logits.shape[-1] if has_vocabulary else -1
     names = parameter_storages(model)
     in_layers = {storage_id(p) for path in layer_paths for p in model.get_submodule(path).parameters()}
     used: dict[str, dict[int, str]] = {"embedding": {}, "head": {}}
@@ -75,6 +76,7 @@ def find_ends(model: nn.Module, layer_paths: list[str], trace: Trace) -> Ends:
     else:
         unsupported["loss_parallel"] = "its head is not a plain linear layer over the vocabulary"
     positions = [p.shape[0] for p in embedding if _is_position_table(p, trace)]
+    positions += [] if trace.has_one_length else table_rows(trace)
     return Ends(tuple(embedding), tuple(head), min(positions, default=None), unsupported)
 
 

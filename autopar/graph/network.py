@@ -37,9 +37,8 @@ def network_of(graph: ModelGraph) -> nx.DiGraph:
         _add_part(network, name, layer_type)
     for _, tower in groupby(towers, key=lambda path: path.rpartition(".")[0]):
         network.add_edges_from(pairwise([*tower, EMBEDDING]), relation="features")
-    network.add_edges_from(
-        pairwise(text), relation="activation", bytes_per_token=graph.hidden_size * graph.element_bytes
-    )
+    passing = graph.hidden_size * graph.element_bytes + graph.carried_bytes_per_token
+    network.add_edges_from(pairwise(text), relation="activation", bytes_per_token=passing)
     for side in graph.side_inputs:
         # The tensors are a node, since their two parts may already be joined by an activation edge.
         tensor = f"{side.source} to {side.target}"

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from autopar.compat.hugging_face import scan_functions
 from autopar.graph.recorder import Recorder
 from autopar.graph.records import CoreShape
-from autopar.models import attention, experts
+from autopar.models import attention, direct, experts
 from autopar.models.rules import rules
 
 # Gives an op's output, and the tensors that it saves besides its inputs.
@@ -46,13 +46,28 @@ class _StandIns(TorchFunctionMode):
     reaches.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, direct_length: int | None) -> None:
         super().__init__()
-        self.recorder = recorder
-        self.real_sdpa = functional.scaled_dot_product_attention
+        self.recorder, self.direct_length = recorder, direct_length
+        self._depth = 0  # A function mode at runtime cannot see calls that PyTorch's own functions make.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self.sdpa if func is self.real_sdpa else func)(*args, **kwargs or {})
+        kwargs, events = kwargs or {}, self.recorder.events
+        if func is direct.SDPA:
+            return self.sdpa(*args, **kwargs)
+        first, length = len(events), self.direct_length
+        self._depth += 1
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        if length and (found := direct.prefix_read(func, args, kwargs)):
+            read, stop = found
+            if read.op == "arange" or all(size % length for size in read.shape):
+                self.recorder.prefix_reads.append((self.recorder.part, read, stop))
+                for event in events[first:]:
+                    event.reads_positions = stop == length
+        return result
 
     def _attention(self, op: str, inputs: tuple[Tensor, ...], **pattern: Any) -> Tensor:
         query, key, value = inputs[:3]
@@ -85,8 +100,14 @@ class _StandIns(TorchFunctionMode):
         attn_mask: Tensor | None = None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
+        scale: float | None = None,
         **_: Any,
     ) -> Tensor:
+        call = direct.attention_call(query, key, value, attn_mask, dropout_p, is_causal)
+        if call and not self._depth and query.shape[2] == self.direct_length:
+            output = self.attend(*call)
+            self.recorder.events[-1].scalars = (scale,) if scale else ()  # It may depend on the length.
+            return output
         inputs = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
         return self._attention("sdpa", inputs, causal=is_causal, dropout=dropout_p > 0)
 
@@ -133,8 +154,11 @@ def _gpu_dropout(tensor: Tensor, p: float = 0.5, training: bool = True, inplace:
 
 
 @contextmanager
-def opaque_ops(model: nn.Module, recorder: Recorder, on_cpu: bool) -> Iterator[None]:
-    stand_ins = _StandIns(recorder)
+def opaque_ops(
+    model: nn.Module, recorder: Recorder, on_cpu: bool, direct_length: int | None
+) -> Iterator[None]:
+    """`direct_length` is the traced length, if the model's own calls of SDPA are to count as attention."""
+    stand_ins = _StandIns(recorder, direct_length)
     with ExitStack() as stack:
         stack.enter_context(patch.object(attention, "attend", stand_ins.attend))
         stack.enter_context(patch.object(experts, "grouped_linear", stand_ins.grouped_linear))

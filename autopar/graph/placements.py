@@ -88,6 +88,12 @@ class Placements:
 
         return tuple(map(placed, parameters))
 
+    def is_stated(self, path: str) -> bool:
+        """Whether an override places a module at or within `path`, or a parameter within it."""
+        keys = (*BOUNDARIES, "tp_divide_attrs", "region_dispatch")
+        placed = [own for own, found in self.matched.items() if any(map(found.fields.get, keys))]
+        return any(is_within(name, path) for name in (*placed, *self.stored))
+
     def blocks(self, layer_path: str, blocks: list[Block]) -> list[Block]:
         by_path = {join(layer_path, block.path): block for block in blocks}
         for path in (path for path in self.matched if is_within(path, layer_path)):
@@ -119,6 +125,8 @@ class Placements:
         ]
 
     def _is_replicated(self, path: str, block: Block) -> bool:
+        if block.members:  # No override places an inline block.
+            return False
         matrices = [name for name in block.splits if self.model.get_parameter(join(path, name)).ndim > 1]
         return bool(matrices) and all(self.stored.get(join(path, name)) == REPLICATE for name in matrices)
 
@@ -303,7 +311,9 @@ class Placements:
 
 
 def _whole(block: Block) -> Block:
-    return replace(block, splits={}, output="", divide_attrs=(), divided_counts=(), on_dtensors=False)
+    return replace(
+        block, splits={}, output="", divide_attrs=(), resizes=(), divided_counts=(), on_dtensors=False
+    )
 
 
 def _positive(placement: str, dims: int, where: str) -> str:

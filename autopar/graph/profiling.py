@@ -8,7 +8,7 @@ from torch import nn
 
 from autopar.compat.pytorch import storage_id
 from autopar.graph.declared import is_matched
-from autopar.graph.recorder import Event
+from autopar.graph.recorder import DROPOUT_OPS, Event
 from autopar.graph.records import (
     INPUT,
     KEY_VALUE,
@@ -28,7 +28,6 @@ from autopar.models.blocks import Block, is_within, join, relative
 
 TRACED_BATCHES = (2, 3)  # At a batch of 1, some copies would become views.
 _LEAST_TO_MOST_SHARDED = (STREAM, INPUT, WHOLE, KEY_VALUE, SPLIT, LOGITS)
-_DROPOUT_OPS = {"native_dropout", "bernoulli"}
 # When fused, these ops save only their inputs, and recompute the rest in backward.
 _KEEP_INPUTS = ("norm", "activation")
 
@@ -87,6 +86,13 @@ def profile(part: Part, traces: list[Trace]) -> tuple[tuple[Op, ...], tuple[Save
 def _fit(values: list[float], traces: list[Trace], is_quadratic: bool) -> Curve:
     short, long = traces[0].seq_len, traces[2].seq_len
     per_sequence = values[1] - values[0], values[3] - values[2]
+    if short == long:  # The model takes only one length, so all that varies with the batch is by token.
+        return (
+            max(values[0] - TRACED_BATCHES[0] * per_sequence[0], 0.0),
+            0.0,
+            max(per_sequence[0], 0.0) / short,
+            0.0,
+        )
     fixed = [
         value - TRACED_BATCHES[0] * slope for value, slope in zip(values[::2], per_sequence, strict=True)
     ]
@@ -126,7 +132,7 @@ class _Walk:
 
     def _op_of(self, event: Event) -> Op:
         scope = relative(event.scope, self.part.prefix)
-        block = next((block for block in self.part.blocks if is_within(scope, block.path)), None)
+        block = next((block for block in self.part.blocks if block.holds(scope)), None)
         weight = next(
             (self.weights[v.storage] for v in event.inputs[::-1] if v.storage in self.weights), None
         )
@@ -145,7 +151,7 @@ class _Walk:
                 name = scope
         op = Op(name, kind, place.block, place.sharding, fusion, place.routed, matmul=matmul, core=event.core)
         if matmul and matmul.splits_inner and block:
-            is_exit = scope == join(block.path, block.output)
+            is_exit = scope == join(block.host, block.output)
             place = self.outside if is_exit else replace(place, sharding=WHOLE)
         elif matmul and weight and weight.role == "head":
             place = replace(place, sharding=LOGITS if weight.split else WHOLE)
@@ -192,7 +198,7 @@ class _Walk:
         norm = next((path for path in self.norms if is_within(event.scope, path)), None)
         if norm is not None:
             return "norm", relative(norm, self.part.prefix)
-        if event.op in _DROPOUT_OPS:
+        if event.op in DROPOUT_OPS:
             return "dropout", scope
         if self._is_quadratic(event):
             return "softmax", scope

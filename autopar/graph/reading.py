@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
@@ -16,26 +17,29 @@ from autopar.errors import AutoparError, InputError, one_line
 from autopar.graph import structure
 from autopar.graph.adapters import with_adapters
 from autopar.graph.ends import find_ends, placed_ends
+from autopar.graph.flow import claim_events, with_flow_blocks
 from autopar.graph.placements import Placements
-from autopar.graph.profiling import TRACED_BATCHES, Part, profile
+from autopar.graph.positions import OUTSIDE, position_reads, unsteady_reason
+from autopar.graph.profiling import Part, profile
+from autopar.graph.recorder import Value
 from autopar.graph.records import Layer, LayerType, ModelGraph
 from autopar.graph.replacements import loss_chunks, with_replacements
 from autopar.graph.roles import find_blocks, layer_parameters
 from autopar.graph.routed import unrouted_blocks
-from autopar.graph.side_inputs import side_inputs_of
+from autopar.graph.shapes import shapes_of, trace_own
+from autopar.graph.side_inputs import carried_inputs, side_inputs_of
 from autopar.graph.towers import make_tower_traceable, with_tower_in_use
 from autopar.graph.tracing import Trace, Tracer, parameter_storages, structure_of
 from autopar.hardware.catalog import catalog_name
-from autopar.models import anatomy, attention
+from autopar.models import anatomy, attention, direct
 from autopar.models.blocks import join
 from autopar.models.build import DTYPES, build_model, use_kernels
 from autopar.models.images import takes_images
 from autopar.models.lora import adapted_paths, saved_parameters
+from autopar.models.spec import spec_of
 from autopar.modules.entries import Entries
 from autopar.modules.matching import match_modules
 from autopar.modules.replacing import apply_users_code
-
-_TRACE_LENGTHS = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
 
 
 def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
@@ -65,6 +69,11 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
                 "the hidden state first and return it first. A ModelSpec can wrap them so."
             ) from error
     graph = with_tower_in_use(graph, model) if takes_images(job) else graph
+    carried_bytes = graph.carried_tokens * graph.hidden_size * graph.element_bytes
+    graph = replace(graph, carried_bytes_per_token=-(-carried_bytes // job.training.seq_len))
+    if (spec := spec_of(job)) and spec.pipelining_fn and graph.embedding.position_reads:
+        reason = "its forward counts positions, and its pipelining_fn replaces that forward"
+        graph = replace(graph, unsupported={"cp": reason} | graph.unsupported)
     return with_adapters(graph, adapted, job.training.lora) if job.training.lora else graph
 
 
@@ -100,19 +109,6 @@ def _quietly(uses_transformers: bool) -> Iterator[None]:
             logging.set_verbosity(level)
 
 
-def _shapes(model: nn.Module) -> list[tuple[int, int]]:
-    """Choose the batches and lengths to trace.
-
-    Each length is a prime that divides none of the model's widths.
-    """
-    widths = {size for parameter in model.parameters() for size in parameter.shape}
-    widths |= {
-        value for m in model.modules() for value in vars(m).values() if type(value) is int and value > 200
-    }
-    lengths = [prime for prime in _TRACE_LENGTHS if all(width % prime for width in widths if width)]
-    return [(batch, length) for length in (*lengths, *_TRACE_LENGTHS)[:2] for batch in TRACED_BATCHES]
-
-
 def _trace(model: Any, job: Job, dtype: torch.dtype) -> tuple[Tracer, str, list[Trace]]:
     """Trace the model with autopar's attention if the family accepts it, and otherwise with its own."""
     implementations = ["own"]
@@ -125,7 +121,15 @@ def _trace(model: Any, job: Job, dtype: torch.dtype) -> tuple[Tracer, str, list[
         on_cpu=catalog_name(job.cluster.device) == "cpu",
         unseen=tuple(count.match for count in job.model.op_counts),
     )
-    shapes = _shapes(model)
+    if spec := spec_of(job):
+        # A parallelize_fn does its own cp, so autopar must leave the model's attention and positions alone.
+        is_direct = not is_transformers(model) and not spec.parallelize_fn
+        base = replace(base, is_direct=is_direct, inputs_fn=spec.example_inputs_fn)
+        implementations = [direct.IMPLEMENTATION] if is_direct else implementations
+    if base.inputs_fn:
+        anatomy.cast_inputs_to_weights(model)
+        implementations = [name for name in implementations if name != attention.IMPLEMENTATION]
+    shapes = shapes_of(model)
     failure: Exception | None = None
     for skips_repeats, casts_buffers in ((True, False), (False, False), (True, True)):
         if casts_buffers:  # some families multiply by a buffer, and so need it in the weights' type
@@ -136,6 +140,9 @@ def _trace(model: Any, job: Job, dtype: torch.dtype) -> tuple[Tracer, str, list[
             if is_transformers(model):
                 use_kernels(model, implementation)
             try:
+                if tracer.inputs_fn or not is_transformers(model):
+                    tracer, traces = trace_own(tracer, job.training.seq_len)
+                    return tracer, implementation, traces
                 first = tracer.run(*shapes[0])
                 # A family that attends by itself may have ignored our mask, and so would see the future.
                 if is_ours and not any(event.op == "attention" for event in first.recorder.events):
@@ -146,9 +153,17 @@ def _trace(model: Any, job: Job, dtype: torch.dtype) -> tuple[Tracer, str, list[
             except Exception as error:
                 failure = error
     assert failure is not None
+    if base.inputs_fn:
+        raise InputError(
+            f"cannot trace {type(model).__name__} on the meta device with example_inputs_fn's inputs "
+            f"({one_line(failure)}). `tokens` is the length that its layers get, and training.seq_len "
+            f"({job.training.seq_len}) must be one that it takes."
+        ) from failure
     raise InputError(
         f"cannot trace {type(model).__name__} on token ids on the meta device ({one_line(failure)}). "
         "Correct its config with model.config_overrides, or declare the module that fails in model.op_counts."
+        + " If it takes other inputs, give its ModelSpec an example_inputs_fn."
+        * bool(spec)
     ) from failure
 
 
@@ -169,12 +184,18 @@ def _assemble(
         )
         type_of[path] = _register(layer_types, layer_type, has_encoder)
     towers = _towers(tracer, trace, layer_types, dtype)
-    ends = placed_ends(find_ends(model, list(tracer.layers), trace), placements, list(tracer.layers))
+    ends = placed_ends(
+        find_ends(model, list(tracer.layers), trace, not tracer.inputs_fn), placements, list(tracer.layers)
+    )
     embedding, head = (
         LayerType(name, name, parameters, (), *profile(Part(name, model, "", parameters), traces))
         for name, parameters in (("embedding", ends.embedding), ("head", ends.head))
     )
+    embedding = replace(embedding, position_reads=position_reads(trace, OUTSIDE))
     stated = placements.unsupported | ends.unsupported
+    hidden_size, tokens = trace.layer_calls[0].inputs[0].shape[-1], trace.batch * trace.seq_len
+    carried = _carried(tracer, traces)
+    carried_tokens = -(-sum(prod(value.shape[1:]) for value in carried.values()) // hidden_size)
     # An engine that routes the tokens of such a layer does so with its own code for the layer's blocks.
     rewritten = {
         join(path, block.path)
@@ -185,8 +206,8 @@ def _assemble(
     return ModelGraph(
         model_type=getattr(config, "model_type", type(model).__name__),
         architecture=type(model).__name__,
-        hidden_size=trace.layer_calls[0].inputs[0].shape[-1],
-        vocab_size=trace.logits.shape[-1],
+        hidden_size=hidden_size,
+        vocab_size=-(-prod(trace.logits.shape) // tokens) if tracer.inputs_fn else trace.logits.shape[-1],
         element_bytes=dtype.itemsize,
         embedding=embedding,
         head=head,
@@ -200,7 +221,15 @@ def _assemble(
         side_inputs=side_inputs_of(trace, parameter_storages(model)),
         needs_sequence_parallel=placements.needs_sequence_parallel,
         loss_chunks=loss_chunks(placements.matched),
+        takes_token_ids=not tracer.inputs_fn,
+        stops_after=tracer.stops_after,
+        carried=tuple(carried),
+        carried_tokens=carried_tokens,
     )
+
+
+def _carried(tracer: Tracer, traces: list[Trace]) -> dict[int, Value]:
+    return carried_inputs(traces, parameter_storages(tracer.model)) if tracer.inputs_fn else {}
 
 
 def _has_encoder(model: nn.Module) -> bool:
@@ -212,15 +241,20 @@ def _layer_type(
 ) -> LayerType:
     layer = tracer.layers[path]
     events = [event for event in traces[0].recorder.events if event.part == path] if traces else []
-    blocks = placements.blocks(path, find_blocks(layer, path, events)) if section != "tower" else []
+    blocks = find_blocks(layer, path, events) if section != "tower" else []
+    if section != "tower" and not is_transformers(tracer.model):
+        blocks = with_flow_blocks(blocks, path, tracer, traces, placements.is_stated)
+    blocks = placements.blocks(path, blocks) if section != "tower" else []
     blocks = [structure.confirmed(block, path, tracer, traces[0]) for block in blocks]
+    claim_events(blocks, path, tracer, traces)
     placements.check_confirmed(path, blocks)
     parameters = placements.with_storage(path, layer_parameters(layer, blocks))
     parameters = tuple(replace(p, tied_to=tracer.ties[path].get(p.name)) for p in parameters)
     part = Part(path, layer, path, parameters, tuple(blocks), tracer.unseen)
     ops, saved = profile(part, traces) if traces else ((), ())
     lengths = [call.tuple_length for trace in traces[:1] for call in trace.layer_calls if call.path == path]
-    return LayerType("", section, parameters, tuple(blocks), ops, saved, max(lengths, default=0))
+    reads = position_reads(traces[0], path) if section != "tower" else ()
+    return LayerType("", section, parameters, tuple(blocks), ops, saved, max(lengths, default=0), reads)
 
 
 def _register(
@@ -266,7 +300,7 @@ def _towers(
             traces = []
             with suppress(Exception):  # then its parameters alone are priced
                 width = next(parameter for parameter in layer.parameters() if parameter.ndim == 2).shape[1]
-                traces = [tracer.run_layer(path, *shape, width, dtype) for shape in _shapes(layer)]
+                traces = [tracer.run_layer(path, *shape, width, dtype) for shape in shapes_of(layer)]
             name = "vision" if any(word in path for word in ("vis", "image")) else "tower"
             type_of[signature] = _register(
                 layer_types,
@@ -291,22 +325,39 @@ def _unsupported(
     that an engine replaces with its own, so that what their traced code does counts against no axis.
     """
     trace, blocks = traces[0], {path: list(layer_type.blocks) for path, layer_type in type_of.items()}
-    unsupported = stated | structure.token_unsupported(trace, traces[2], blocks, routed)
-    if reason := structure.chain_reason(trace, parameter_storages(tracer.model)):
-        unsupported |= dict.fromkeys(("pp", "sequence_parallel"), reason)
+    is_own, parameters = not is_transformers(tracer.model), parameter_storages(tracer.model)
+    unsupported = stated | structure.token_unsupported(trace, traces[2], blocks, routed, is_own)
+    carried = {value.storage for value in _carried(tracer, traces).values()}
+    for axis, passing in (("pp", carried), ("sequence_parallel", set())):
+        if reason := structure.chain_reason(trace, parameters, passing, is_own or bool(tracer.inputs_fn)):
+            unsupported[axis] = reason
+    if tracer.inputs_fn:
+        unsupported["cp"] = "it takes no token ids, so autopar cannot tell how to split its inputs by token"
+    elif reason := unsteady_reason(traces):
+        unsupported["cp"] = reason
+    if tracer.has_one_length:
+        unsupported.setdefault(
+            "sequence_parallel", "it runs at one length only, which hides what mixes tokens"
+        )
     if reason := structure.leak_reason(trace, blocks, routed):
         unsupported["tp"] = reason
     if any(tracer.ties.values()):
         unsupported |= dict.fromkeys(("tp", "ep"), "its layers share weights")
-    unsupported |= _missing_parts(tracer, type_of, routed, unsupported)
+    has_own_masks = any(event.op == "sdpa" for event in trace.recorder.events)
+    knows_masks = not has_own_masks if tracer.is_direct else not tracer.masks_itself
+    unsupported |= _missing_parts(tracer, type_of, routed, unsupported, knows_masks)
     return dict(sorted(unsupported.items()))
 
 
 def _missing_parts(
-    tracer: Tracer, type_of: dict[str, LayerType], routed: Collection[str], found: dict[str, str]
+    tracer: Tracer,
+    type_of: dict[str, LayerType],
+    routed: Collection[str],
+    found: dict[str, str],
+    knows_masks: bool,
 ) -> dict[str, str]:
     """Rule out the axes for which the model lacks something, unless `found` already gives a reason."""
-    model, knows_masks, layer_types = tracer.model, not tracer.masks_itself, type_of.values()
+    model, layer_types = tracer.model, type_of.values()
     by_path = {
         join(path, block.path): block for path, layer_type in type_of.items() for block in layer_type.blocks
     }
@@ -323,9 +374,11 @@ def _missing_parts(
         unsupported["ep"] = "it has no experts"
     elif not all(block.experts_path or path in routed for path, block in moes.items()):
         unsupported["ep"] = "its experts are not stacked as Transformers' experts registry describes"
-    if not anatomy.takes_positions(model) and attentions:
+    if not anatomy.takes_positions(model) and attentions and not tracer.is_direct:
         unsupported["cp"] = "its forward takes no position_ids"
-    if _has_encoder(model):
+    if tracer.inputs_fn:
+        pass  # Its loss is the user's own, so it may attend in any direction.
+    elif _has_encoder(model):
         unsupported |= dict.fromkeys(("train", "cp"), "it is an encoder-decoder model")
     elif knows_masks and attentions and not any(core.causal for core in attentions):
         unsupported |= dict.fromkeys(

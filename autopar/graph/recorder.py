@@ -12,7 +12,9 @@ from torch import Tensor
 from autopar.compat import pytorch
 from autopar.compat.pytorch import storage_id, tree_leaves, tree_map
 from autopar.graph.records import CoreShape
+from autopar.models.blocks import PositionRead
 
+DROPOUT_OPS = {"native_dropout", "bernoulli"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "lift_fresh"}
 _READS_WHAT_IT_WRITES = {"embedding", "index", "index_select", "gather"}
 _NOT_ACROSS_ITS_DIM = {"unsqueeze", "squeeze", "stack", "transpose", "permute", "sym_size"}
@@ -54,6 +56,7 @@ class Event:
     flops: float = 0.0
     scalars: tuple[float, ...] = ()  # the plain numbers that arithmetic takes
     core: CoreShape | None = None
+    reads_positions: bool = False  # It takes the first positions in a way that cp can replace.
     backward: list["Event"] = field(default_factory=list)
 
     @property
@@ -81,6 +84,7 @@ class Recorder(pytorch.TorchDispatchMode):
         self.events: list[Event] = []
         self.saved: list[SavedValue] = []
         self.event_of_node: dict[int, Event] = {}
+        self.prefix_reads: list[tuple[str, PositionRead, int]] = []  # Each with its part and its length.
         self._is_paused = False
         self._scalar_sources: dict[int, str] = {}
         self._alive: list[Any] = []  # a freed storage's id would be used again

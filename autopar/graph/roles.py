@@ -10,7 +10,7 @@ from autopar.graph.recorder import Event
 from autopar.graph.records import CoreShape, Parameter
 from autopar.models import handlers
 from autopar.models.anatomy import is_linear, is_norm, output_dim
-from autopar.models.blocks import Block, Segment, Split, is_within, join, relative
+from autopar.models.blocks import Block, Segment, Split, join, relative
 from autopar.models.experts import is_experts
 from autopar.models.localize import read_attr
 from autopar.models.rules import rules
@@ -68,16 +68,16 @@ def _handed_over(mixer: nn.Module, block: Block, handler: str) -> Block:
     )
 
 
-def _column(name: str, linear: Any, *segments: Segment) -> dict[str, Split]:
+def column_splits(name: str, linear: Any, *segments: Segment) -> dict[str, Split]:
     splits = {f"{name}.weight": Split(output_dim(linear), segments)}
     return splits if linear.bias is None else splits | {f"{name}.bias": Split(0, segments)}
 
 
-def _row(name: str, linear: Any, units: int) -> dict[str, Split]:
-    return {f"{name}.weight": Split.plain(1 - output_dim(linear), _widths(linear)[0], units)}
+def row_splits(name: str, linear: Any, units: int) -> dict[str, Split]:
+    return {f"{name}.weight": Split.plain(1 - output_dim(linear), widths_of(linear)[0], units)}
 
 
-def _widths(linear: Any) -> tuple[int, int]:
+def widths_of(linear: Any) -> tuple[int, int]:
     return linear.weight.shape[1 - output_dim(linear)], linear.weight.shape[output_dim(linear)]
 
 
@@ -92,20 +92,20 @@ def _attention(module: nn.Module, path: str, core: CoreShape) -> Block:
             continue
         if not is_linear(child):
             return whole
-        size = _widths(child)[1]
+        size = widths_of(child)[1]
         fused = (heads * core.key_width, kv_heads * core.key_width, kv_heads * core.value_width)
-        if name in names["output"] and _widths(child)[0] == heads * core.value_width:
-            splits |= _row(name, child, heads)
+        if name in names["output"] and widths_of(child)[0] == heads * core.value_width:
+            splits |= row_splits(name, child, heads)
             outputs.append(name)
         elif name in names["query"] + names["by_head"] and size % heads == 0:
-            splits |= _column(name, child, Segment(size, heads))
+            splits |= column_splits(name, child, Segment(size, heads))
         elif name in names["key_value"] and size in fused[1:]:
-            splits |= _column(name, child, Segment(size, kv_heads, shared=True))
+            splits |= column_splits(name, child, Segment(size, kv_heads, shared=True))
         elif name in names["grouped_qkv"] and size == sum(fused) and kv_heads > 1:
-            splits |= _column(name, child, Segment(size, kv_heads))
+            splits |= column_splits(name, child, Segment(size, kv_heads))
         elif name in names["fused_qkv"] + names["grouped_qkv"] and size == sum(fused):
             keys, values = (Segment(width, kv_heads, shared=True) for width in fused[1:])
-            splits |= _column(name, child, Segment(fused[0], heads), keys, values)
+            splits |= column_splits(name, child, Segment(fused[0], heads), keys, values)
         else:
             return whole
     for name, parameter in module.named_parameters(recurse=False):
@@ -138,13 +138,13 @@ def _mlp(module: nn.Module, path: str) -> Block | None:
     has_other_matrices = sum(parameter.ndim > 1 for parameter in module.parameters()) > len(linears)
     if len(outputs) != 1 or len(linears) < 2 or has_other_matrices:
         return None
-    width = _widths(linears[outputs[0]])[0]
-    splits = _row(outputs[0], linears.pop(outputs[0]), width)
+    width = widths_of(linears[outputs[0]])[0]
+    splits = row_splits(outputs[0], linears.pop(outputs[0]), width)
     for name, linear in linears.items():
         parts = 2 if name in names["fused_gate_up"] else 1 if name in names["column"] else 0
-        if not width or _widths(linear)[1] != parts * width:
+        if not width or widths_of(linear)[1] != parts * width:
             return None
-        splits |= _column(name, linear, *[Segment(width, width)] * parts)
+        splits |= column_splits(name, linear, *[Segment(width, width)] * parts)
     return Block(path, "mlp", splits, outputs[0], _output_width_attrs(module, splits, outputs[0]))
 
 
@@ -195,8 +195,8 @@ def layer_parameters(layer: nn.Module, blocks: list[Block]) -> tuple[Parameter, 
     for name, parameter in layer.named_parameters():
         if not parameter.numel():
             continue
-        block = next((block for block in blocks if is_within(name, block.path)), None)
-        split = block.splits.get(relative(name, block.path)) if block else None
+        block = next((block for block in blocks if block.holds(name)), None)
+        split = block.splits.get(relative(name, block.host)) if block else None
         role = role_of(layer, name, block, split)
         path = block.path if block else None
         parameters.append(Parameter(name, tuple(parameter.shape), role, parameter.requires_grad, path, split))
@@ -224,7 +224,7 @@ def role_of(root: nn.Module, name: str, block: Block | None = None, split: Split
         return "embedding"
     if split is None or block is None:
         return "replicated" if is_linear(owner) else "special"
-    if child == block.output:
+    if owner_path == join(block.host, block.output):
         return "row_wise"
     if len(split.segments) > 1 or child in rules()["attention"]["grouped_qkv"]:
         return "fused_qkv" if block.kind == "attention" else "fused_gate_up"

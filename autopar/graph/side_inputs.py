@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from math import prod
 
 from autopar.graph.recorder import Value
 from autopar.graph.records import SideInput
 from autopar.graph.tracing import Trace
+
+_RANDOM_OPS = {"rand", "rand_like", "randn", "randn_like", "randint", "bernoulli", "normal", "uniform"}
 
 
 def foreign_reads(trace: Trace, parameters: Container[int]) -> Iterator[tuple[str, str, Value]]:
@@ -25,6 +28,36 @@ def foreign_reads(trace: Trace, parameters: Container[int]) -> Iterator[tuple[st
                 yield event.part, origin, value
         for value in event.outputs:
             made_in.setdefault(value.storage, event.part)
+
+
+def learned_context(trace: Trace, parameters: Container[int]) -> set[int]:
+    """Return the storages that the embedding computes from parameters or at random, trained or not.
+
+    A later pipeline stage cannot make these by itself.
+    """
+    learned: set[int] = set()
+    for event in (event for event in trace.recorder.events if event.part == "embedding"):
+        sources = (value.storage for value in event.inputs)
+        if event.op in _RANDOM_OPS or any(source in parameters or source in learned for source in sources):
+            learned.update(value.storage for value in event.outputs if value.storage not in parameters)
+    return learned
+
+
+def carried_inputs(traces: list[Trace], parameters: Container[int]) -> dict[int, Value]:
+    """Return the first layer's learned arguments that a pipeline can send along, by their place.
+
+    A stage overwrites its own copy with what it receives, so each must be a whole tensor with one entry of a
+    fixed size for each row.
+    """
+    learned, calls = learned_context(traces[0], parameters), [t.layer_calls[0].inputs for t in traces]
+    return {
+        place: values[0]
+        for place, values in enumerate(zip(*(inputs[1:] for inputs in calls), strict=False))
+        if values[0].storage in learned - {calls[0][0].storage}
+        and all(v.shape == (t.batch, *values[0].shape[1:]) for v, t in zip(values, traces, strict=True))
+        and prod(values[0].shape) * values[0].element_bytes == values[0].storage_bytes
+        and values[0].element_bytes == calls[0][0].element_bytes
+    }
 
 
 def side_inputs_of(trace: Trace, parameters: Container[int]) -> tuple[SideInput, ...]:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopar.compat.pytorch import storage_id, tree_leaves
+from autopar.compat.pytorch import storage_id, tree_leaves, tree_map
+from autopar.errors import InputError
 from autopar.graph.opaque import opaque_ops
 from autopar.graph.recorder import Recorder, Value
 from autopar.models import anatomy
@@ -40,9 +41,13 @@ class Trace:
     traced_as: dict[str, str] = field(default_factory=dict)  # layer -> the one that ran in its place
     calls: dict[str, Call] = field(default_factory=dict)  # the first of each module
     logits: Value | None = None
+    inputs: list[Value] = field(default_factory=list)  # the model's
+    has_one_length: bool = False  # The model takes only the job's length, which may divide its widths.
 
     def token_dims(self, shape: tuple[int, ...]) -> int:
         """Count the dims of a shape that hold tokens. The traced length is a prime that divides no width."""
+        if self.has_one_length:
+            return int(self.seq_len in shape or self.batch * self.seq_len in shape)
         return sum(size > 0 and size % self.seq_len == 0 for size in shape)
 
 
@@ -54,6 +59,12 @@ class Tracer:
     masks_itself: bool = False
     skips_repeats: bool = True
     unseen: tuple[str, ...] = ()  # modules whose op counts the job declares
+    # These concern only a model of the user's own.
+    is_direct: bool = False  # Its calls of SDPA count as attention, and its reads of positions are noted.
+    inputs_fn: Callable[[int, int], Mapping[str, Any]] | None = None  # It takes these, and no token ids.
+    has_one_length: bool = False
+    passes_targets: bool = False
+    stops_after: str = ""  # The head, if the forward must be given targets and left before its own loss.
 
     @cached_property
     def ties(self) -> dict[str, dict[str, str | None]]:
@@ -69,11 +80,20 @@ class Tracer:
         return ties
 
     def run(self, batch: int, seq_len: int) -> Trace:
-        trace = Trace(batch, seq_len, Recorder())
+        trace = Trace(batch, seq_len, Recorder(), has_one_length=self.has_one_length)
         input_ids = torch.zeros(batch, seq_len, dtype=torch.long, device="meta")
         positions = torch.arange(seq_len, device="meta").expand(batch, -1)
+        examples = self._examples(batch, seq_len)
+        trace.inputs = trace.recorder.values([input_ids, positions, examples])
         with self.watching(trace, self.model), self._one_of_each_type(trace):
-            logits = anatomy.logits_of(self.model, input_ids, positions, masks_itself=self.masks_itself)
+            if self.inputs_fn:
+                logits = anatomy.main_output(self.model(**examples))
+            elif self.passes_targets and not self.stops_after:
+                logits = anatomy.main_output(self.model(input_ids, input_ids))
+            else:
+                logits = anatomy.logits_of(
+                    self.model, input_ids, positions, masks_itself=self.masks_itself, head=self.stops_after
+                )
             if not trace.layer_calls:
                 raise RuntimeError("none of its layers was called")
             trace.logits = trace.recorder.value(logits)
@@ -82,6 +102,18 @@ class Tracer:
             logits.backward(gradient)
         self.model.zero_grad()
         return trace
+
+    def _examples(self, batch: int, seq_len: int) -> dict[str, Any]:
+        if self.inputs_fn is None:
+            return {}
+        with torch.device("meta"):
+            examples = self.inputs_fn(batch, seq_len)
+        if not isinstance(examples, Mapping):
+            raise InputError(
+                f"example_inputs_fn gives a {type(examples).__name__}; "
+                "it must give a dict of the keyword arguments of the model's forward"
+            )
+        return tree_map(lambda leaf: leaf.to("meta") if isinstance(leaf, Tensor) else leaf, dict(examples))
 
     def run_layer(self, path: str, batch: int, seq_len: int, width: int, dtype: torch.dtype) -> Trace:
         """Trace one layer by itself. This serves towers, which a forward on text never reaches."""
@@ -116,7 +148,9 @@ class Tracer:
                 stack.enter_context(module.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(leave, always_call=True))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(opaque_ops(self.model, recorder, self.on_cpu))
+            stack.enter_context(
+                opaque_ops(self.model, recorder, self.on_cpu, trace.seq_len if self.is_direct else None)
+            )
             stack.enter_context(recorder.recording())
             yield
 
@@ -152,11 +186,11 @@ class Tracer:
 
         with ExitStack() as stack:
             for path, layer in self.layers.items():
-                stack.enter_context(_forward_replaced(layer, partial(run_layer, path, layer.forward)))
+                stack.enter_context(forward_replaced(layer, partial(run_layer, path, layer.forward)))
                 for name, module in layer.named_modules(prefix=path) if self.unseen else ():
                     if name != path and any(fnmatchcase(relative(name, path), glob) for glob in self.unseen):
                         stack.enter_context(
-                            _forward_replaced(module, partial(_run_unseen, recorder, module.forward))
+                            forward_replaced(module, partial(_run_unseen, recorder, module.forward))
                         )
             yield
 
@@ -183,7 +217,7 @@ def _run_unseen(recorder: Recorder, forward: Callable[..., Any], *args: Any, **k
 
 
 @contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     own = module.__dict__.get("forward")
     module.__dict__["forward"] = forward
     try:

@@ -20,6 +20,7 @@ from autopar.models import experts
 from autopar.models.anatomy import first_tensor, is_linear, output_dim
 from autopar.models.blocks import Block, Split, join
 from autopar.models.localize import divide_attrs, local_part
+from autopar.models.resizing import resizing
 
 _TOLERANCE = 1e-3  # relative; a wrong layout is off by about 1
 
@@ -71,7 +72,10 @@ class _Share:
             self._make_real(path, part)
         divide_attrs(share, self.block, self.ranks)
         args, kwargs = tree_map(partial(_real, "input"), (call.args, call.kwargs))
-        with patch.object(experts, "grouped_linear", partial(self._expert_matmul, share)):
+        with (
+            patch.object(experts, "grouped_linear", partial(self._expert_matmul, share)),
+            resizing(share, self.block, self.ranks),
+        ):
             output = first_tensor(share(*args, **kwargs))
         return self.handed if self.block.output else self.handed | {"": output}
 
@@ -83,7 +87,12 @@ class _Share:
             dim = output_dim(part)
             part.forward = partial(self._matmul, join(path, "weight"), dim, part.weight.shape[dim])
             return
-        for name, tensor in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)):
+        plain = [(name, item) for name, item in vars(part).items() if isinstance(item, Tensor)]
+        for name, tensor in (
+            *part.named_parameters(recurse=False),
+            *part.named_buffers(recurse=False),
+            *plain,
+        ):
             is_of_experts = bool(path) and path == self.block.experts_path
             if is_of_experts and tensor.ndim == 3:
                 continue

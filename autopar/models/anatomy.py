@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
@@ -9,8 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from autopar.compat.hugging_face import is_transformers
+from autopar.compat.pytorch import tree_leaves
 from autopar.errors import InputError
 from autopar.models.blocks import is_within, join
+
+_WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.LayerNorm, nn.GroupNorm)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -36,7 +40,9 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
                 for name, member in module.named_children()
                 if _has_matrix(member) and not (needs_parts and next(member.children(), None) is None)
             }
-            if members:
+            # nanoGPT keeps its list of layers in a dict, beside its embeddings. A list is never called.
+            is_outer = any(type(member) in (nn.ModuleList, nn.ModuleDict) for member in members.values())
+            if members and not (is_outer and not is_transformers(model)):
                 layers |= members
                 found.append(path)
         if layers:
@@ -88,9 +94,59 @@ def takes_positions(model: nn.Module) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
-def logits_of(model: Any, input_ids: Tensor, position_ids: Tensor, *, masks_itself: bool = False) -> Tensor:
-    """Run the model. `masks_itself` is for a family whose own attention code needs no padding mask."""
+def has_second_argument(model: nn.Module) -> bool:
+    return len(inspect.signature(model.forward).parameters) > 1
+
+
+class _HeadReached(BaseException):
+    """Leaves a forward with its logits. No `except Exception` there can catch it."""
+
+
+def _until_head(model: nn.Module, head: str, input_ids: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """Run a forward that gives every position's logits only on the way to its own loss, as nanoGPT's does."""
+
+    def leave(module: nn.Module, args: Any, logits: Tensor) -> None:
+        raise _HeadReached(logits)
+
+    try:
+        with model.get_submodule(head).register_forward_hook(leave):
+            model(input_ids, input_ids, **inputs)
+    except _HeadReached as reached:
+        return reached.args[0]
+    raise InputError(f"{type(model).__name__} did not call its head {head}")
+
+
+def main_output(output: Any) -> Tensor:
+    """Return the first tensor of a model's output, which may be nested in a tuple, a dict or a dataclass."""
+    leaves = tree_leaves(vars(output) if is_dataclass(output) else output)
+    return next(leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point())
+
+
+def cast_inputs_to_weights(model: nn.Module) -> None:
+    """Let linears, convolutions and norms take inputs of another type than their weights, as autocast does.
+
+    Casting the batch instead would round such inputs as a diffusion model's timesteps.
+    """
+
+    def cast(module: Any, args: Any) -> Any:
+        is_float = args and args[0].is_floating_point() and module.weight.is_floating_point()
+        return (args[0].to(module.weight.dtype), *args[1:]) if is_float else None
+
+    for module in model.modules():
+        if isinstance(module, _WEIGHTED) and module.weight is not None:
+            module.register_forward_pre_hook(cast)
+
+
+def logits_of(
+    model: Any, input_ids: Tensor, position_ids: Tensor, *, masks_itself: bool = False, head: str = ""
+) -> Tensor:
+    """Run the model. `masks_itself` is for a family whose own attention code needs no padding mask.
+
+    `head` is for a forward that must be given targets, and names the linear after which to leave it.
+    """
     inputs: dict[str, Any] = {"position_ids": position_ids} if takes_positions(model) else {}
+    if head:
+        return _until_head(model, head, input_ids, inputs)
     if not is_transformers(model):
         output = model(input_ids, **inputs)
     else:

@@ -1,5 +1,6 @@
 # What a trace cannot see, by the names that Transformers and most plain models give their modules.
-# A block is split by tp only if all of its matrices are named here and it passes a trial run.
+# A block of Transformers' is split by tp only if all of its matrices are named here and it passes a trial run.
+# In a user's own model, graph/flow.py finds those that these names miss.
 attention:
   query: [q_proj, wq, q_b_proj, query, q]
   key_value: [k_proj, v_proj, wk, wv, key, value, k, v]

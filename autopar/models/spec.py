@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -20,8 +20,9 @@ _ENTRY_POINT_GROUP = "autopar.specs"
 class ModelSpec:
     """A model that autopar can build, and the hooks that replace autopar's own steps for it.
 
-    The model maps token ids [batch, sequence] to logits and keeps its layers in one
-    `nn.ModuleList`, `nn.Sequential` or `nn.ModuleDict`. docs/models.md describes each hook.
+    The model maps token ids [batch, sequence] to logits, or takes what `example_inputs_fn(rows, tokens)`
+    gives. It keeps its layers in one `nn.ModuleList`, `nn.Sequential` or `nn.ModuleDict`. docs/models.md
+    describes each hook.
     """
 
     name: str
@@ -33,6 +34,7 @@ class ModelSpec:
     pipelining_fn: Callable[..., Any] | None = None
     state_dict_adapter: Any = None
     supported_axes: tuple[str, ...] | None = None
+    example_inputs_fn: Callable[[int, int], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

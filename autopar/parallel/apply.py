@@ -57,7 +57,7 @@ def parallelize(job: Job, model: nn.Module | None = None) -> ParallelModel:
     The weights are `model`'s on rank 0 if it is given; else the pretrained ones, where the job names
     a folder or hub id that has them; else fresh ones.
     """
-    blueprint = blueprint_of(workload_of(job))
+    blueprint = blueprint_of(workload_of(job), in_own_loop=True)
     join_launcher(job, blueprint.plan)
     parallel = build_parallel_model(job, blueprint)
     fill(parallel, model)
@@ -162,7 +162,7 @@ def _split_layer(
     for _, ref in stage.refs.within(layer.path):
         ref.is_partial = plan.sequence_parallel
     for site, block in enumerate(runtime.blueprint.blocks[layer.kind]):
-        part, path = module.get_submodule(block.path), join(layer.path, block.path)
+        part, path = module.get_submodule(block.host), join(layer.path, block.host)
         if block.kind == "moe":
             balancer.watch(part, block, coefficient)
         if block.kind == "mixer" and (checkpointed := checkpoint_fallback_scans(part)):
@@ -175,10 +175,10 @@ def _split_layer(
             stage.refs, path, runtime.blueprint.storage.get(layer.kind, {})
         )
     if not is_hooked:
-        paths = [block.path for block in runtime.blueprint.blocks[layer.kind]]
+        paths = [path for block in runtime.blueprint.blocks[layer.kind] for path in block.modules]
         _store_as_stated(stage, layer.kind, layer.path, paths, gradient_is_partial=plan.sequence_parallel)
     seed_adapter_dropout(module, runtime.blueprint.blocks[layer.kind], runtime)
-    route_attention(module, runtime, keeps_scores=job.model.attn_implementation == "eager")
+    route_attention(module, layer.kind, runtime, keeps_scores=job.model.attn_implementation == "eager")
     if plan.compile:
         compile_layer(module, runtime.blueprint.blocks[layer.kind])
     apply_recompute_policy(module, index, runtime)

@@ -18,6 +18,7 @@ from autopar.models.images import takes_images
 from autopar.models.spec import spec_of
 from autopar.parallel.blueprint import Blueprint
 from autopar.parallel.images import IMAGE_KEYS, IMAGE_TOKEN_KEYS, IS_IMAGE, BatchImages, Images, refuse_images
+from autopar.parallel.labelled import check_labelled, without_labels
 from autopar.parallel.mesh import Mesh
 from autopar.parallel.rows import Deal, count_micro_batches, deal_rows, is_column, select_rows
 from autopar.plan.padding import Padding, pads_to_longest_row
@@ -83,10 +84,9 @@ class BatchSplitter:
             for name, parameter in inspect.signature(skeleton.forward).parameters.items()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
-        example_inputs_fn = getattr(spec_of(job), "example_inputs_fn", None)
-        self.takes_token_ids, self.takes_images = example_inputs_fn is None, takes_images(job)
+        self.takes_images = takes_images(job)
         self.token_keys = TOKEN_KEYS + IMAGE_TOKEN_KEYS * self.takes_images
-        if example_inputs_fn:
+        if (spec := spec_of(job)) and (example_inputs_fn := spec.example_inputs_fn):
             with torch.random.fork_rng(devices=[]):
                 self.arguments |= set(example_inputs_fn(1, seq_len))
 
@@ -94,12 +94,18 @@ class BatchSplitter:
         """Collective. Extra columns need a loss of the user's own. Runs of `unit` rows stay together."""
         plan, mesh, whole = self.blueprint.plan, self.mesh, self.training.global_batch_size
         rows = (
-            self._count_token_rows(batch, has_own_loss) if self.takes_token_ids else self._count_rows(batch)
+            self._count_token_rows(batch, has_own_loss)
+            if self.blueprint.predicts_next_token
+            else self._count_rows(batch)
         )
+        if self.blueprint.sees_later_tokens:
+            check_labelled(
+                batch, self.arguments, self.blueprint.vocab_size, self.training.seq_len, has_own_loss
+            )
         deal = deal_rows(batch, rows, mesh, unit=unit, usual=-1 if has_own_loss else whole // plan.dp_size)
         size, count = plan.micro_batch_size, count_micro_batches(deal.most, plan, whole)
         parts = [deal.own[index * size : (index + 1) * size] for index in range(count)]
-        cut = self._of_tokens if self.takes_token_ids else self._of_arguments
+        cut = self._of_tokens if self.blueprint.predicts_next_token else self._of_arguments
         batches = cut(batch, deal, parts)
         targets = torch.stack([(part.targets != IGNORED).sum() for part in batches]).sum()
         return SplitBatch(batches, deal, mesh.dp.all_reduce_no_grad(mesh.cp.all_reduce_no_grad(targets)))
@@ -190,7 +196,7 @@ class BatchSplitter:
         return batches
 
     def _of_arguments(self, batch: Mapping[str, Any], deal: Deal, parts: list[range]) -> list[MicroBatch]:
-        """For a model that takes no token ids. Its micro-batches count as `training.seq_len` tokens long."""
+        """For a model that does not predict the next token. Micro-batches count as `seq_len` tokens long."""
         plan, device, seq_len = self.blueprint.plan, self.mesh.device, self.training.seq_len
         size, count = plan.micro_batch_size, len(deal.given)
         positions = cp_order(plan, seq_len, device)[self.mesh.cp.rank].expand(size, -1)
@@ -206,13 +212,16 @@ class BatchSplitter:
                 for key, value in batch.items()
                 if key in self.arguments
             }
-            is_row = torch.arange(size, device=device) < len(rows)
+            is_row, targets = torch.arange(size, device=device) < len(rows), zeros + IGNORED
+            if self.blueprint.sees_later_tokens and "labels" in inputs:
+                targets = inputs["labels"].to(device, torch.long).masked_fill(~is_row[:, None], IGNORED)
+                inputs = without_labels(self.skeleton, inputs)
             batches.append(
                 MicroBatch(
                     rows=part,
                     total_rows=deal.total,
                     input_ids=zeros,
-                    targets=zeros + IGNORED,
+                    targets=targets,
                     target_columns=zeros,
                     position_ids=positions,
                     is_real=is_row[:, None].expand_as(positions),

@@ -8,20 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from autopar.models import attention
+from autopar.models import attention, direct
 from autopar.models.attention import Attention
 from autopar.parallel.collectives import Axis
-from autopar.parallel.state import RuntimeState
+from autopar.parallel.direct import run_redirected
+from autopar.parallel.state import RuntimeState, wrap_forward
 from autopar.parallel.tensor.dtensors import own_heads
 
 _HEADS, _TOKENS = 1, 2
 
 
-def route_attention(layer: nn.Module, runtime: RuntimeState, keeps_scores: bool) -> None:
+def route_attention(layer: nn.Module, kind: str, runtime: RuntimeState, keeps_scores: bool) -> None:
     """Sends the layer's core attention through this module, which also keeps packed documents apart."""
     attend = partial(_attend, runtime, keeps_scores)
     for module in layer.modules():
         attention.attend_through(module, attend)
+    if runtime.blueprint.attention == direct.IMPLEMENTATION:
+        wrap_forward(layer, partial(run_redirected, runtime, kind, attend))
 
 
 def _attend(

@@ -61,7 +61,7 @@ class Steps:
         return float(self.mesh.world.all_reduce_no_grad(share))
 
     def log_probs(self, batch: Mapping[str, Any]) -> Tensor:
-        if not self.internals.splitter.takes_token_ids:
+        if not self.internals.blueprint.predicts_next_token:
             raise InputError(
                 "log_probs needs a model that predicts the next token; use evaluate with a loss_fn"
             )
@@ -72,7 +72,7 @@ class Steps:
         return whole[given.start : given.stop, : input_ids.shape[1]].to(input_ids.device)
 
     def _split(self, batch: Mapping[str, Any], loss_fn: LossFn | None, group_size: int | None) -> SplitBatch:
-        if loss_fn is None and not self.internals.splitter.takes_token_ids:
+        if loss_fn is None and not self.internals.blueprint.takes_token_ids:
             raise InputError("a model that takes no token ids has no built-in loss; pass a loss_fn")
         if group_size is not None and not (loss_fn and isinstance(group_size, int) and group_size > 0):
             raise InputError(f"group_size is {group_size!r}; it needs a loss_fn, and a whole number of rows")
@@ -110,7 +110,7 @@ class Steps:
         )
 
     def _results_for(self, batch: Mapping[str, Any]) -> own_loss.Results:
-        if self.internals.splitter.takes_token_ids:
+        if self.internals.blueprint.predicts_next_token:
             return own_loss.LogProbs(self.runtime, batch["input_ids"].shape[1])
         return own_loss.Outputs(self.runtime)
 
@@ -151,6 +151,7 @@ class Steps:
         """Returns a meta tensor like those that pass between the stages."""
         blueprint, (rows, tokens) = self.internals.blueprint, batches[0].input_ids.shape
         tokens //= blueprint.plan.tp_size if blueprint.plan.sequence_parallel else 1
+        tokens += blueprint.carried_tokens
         dtype = DTYPES[self.internals.job.training.precision]
         return torch.empty(
             rows, tokens, blueprint.hidden_size, dtype=dtype, device="meta", requires_grad=True

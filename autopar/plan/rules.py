@@ -14,6 +14,7 @@ from autopar.options import Rule, option_named, registered_options
 from autopar.options.parallelism import LOOPED, SINGLE_STAGE, V_SHAPED
 from autopar.options.rule import column_of, is_among, rule_over
 from autopar.plan.sharding import block_allows, ulysses_ranks
+from autopar.plan.ways_out import with_ways_out
 from autopar.plan.workload import Workload
 
 _NOT_CHUNKED = "no ChunkedLoss override is in force"
@@ -87,9 +88,15 @@ def _unsupported(workload: Workload) -> Iterator[Rule]:
         "sequence_parallel": lambda sequence_parallel, tp_size: ~sequence_parallel | (tp_size == 1),
         "loss_parallel": lambda loss_parallel, tp_size: ~loss_parallel | (tp_size == 1),
     }
+    reasons = with_ways_out(workload.job, workload.graph, workload.unsupported)
     for name, test in unused.items():
-        if name in workload.unsupported:
-            yield Rule(f"this model cannot use {name}, because {workload.unsupported[name]}", test)
+        if name in reasons:
+            yield Rule(f"this model cannot use {name}, because {reasons[name]}", test)
+    if workload.graph.sees_later_tokens and workload.engine.name == "torch":
+        for name in ("tp", "cp", "ep", "pp"):
+            yield Rule(
+                "engine torch trains a bidirectional or encoder-decoder model under dp only", unused[name]
+            )
 
 
 def _overridden(workload: Workload) -> Iterator[Rule]:
@@ -139,7 +146,9 @@ def _tensor(workload: Workload) -> Iterator[Rule]:
         yield Rule(f"tp must divide {block.path}'s {counts}", _allowed_by(block))
     yield Rule(
         f"every tp rank needs a part of the vocabulary of {vocab_size}",
-        lambda tp_size: -(-vocab_size // tp_size) * (tp_size - 1) < vocab_size,
+        lambda tp_size: (
+            (-(-vocab_size // tp_size) * (tp_size - 1) < vocab_size) | (not workload.graph.takes_token_ids)
+        ),
     )
     yield Rule(
         f"sequence parallelism needs tp x cp to divide training.seq_len {seq_len}",

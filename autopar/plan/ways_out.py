@@ -27,6 +27,13 @@ def _way_out(job: Job, graph: ModelGraph, axis: str, reason: str) -> str | None:
         return "remove that entry of plan_overrides"
     if reason.endswith("no module of its own"):
         return "move the block's linears, and nothing else, into a module"
+    if axis == "train":
+        own_loop = "use a loop of your own, with autopar.parallelize"
+        return (
+            f"give its ModelSpec an example_inputs_fn, and {own_loop}"
+            if job.model.name
+            else f"{own_loop}, under dp"
+        )
     if axis not in AXES or graph.sees_later_tokens or reason == "it has no experts":
         return None
     hook = "pipelining_fn" if axis == "pp" else "parallelize_fn"

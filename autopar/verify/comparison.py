@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from autopar.parallel.model import internals_of
 from autopar.parallel.modifying import modify
 from autopar.plan.workload import workload_of
 from autopar.verify.images import image_batches
+from autopar.verify.other_inputs import other_backward, other_batch, probe_loss
 from autopar.verify.reference import plain_backward, probe_batch, probe_model, without_dropout
 from autopar.weights import nf4
 from autopar.weights.gather import gather_whole
@@ -49,7 +51,7 @@ def compare(job: Job) -> dict[str, float]:
 
 def compare_all(jobs: list[Job]) -> list[dict[str, float]]:
     """As `compare`, on ranks that start once. The jobs must all need the same number of them."""
-    blueprints = [blueprint_of(workload_of(job)) for job in jobs]
+    blueprints = [blueprint_of(workload_of(job), in_own_loop=True) for job in jobs]
     cases = [(job, probe_batches(job, blueprint)) for job, blueprint in zip(jobs, blueprints, strict=True)]
     found = run_ranks(_on_ranks, blueprints[0].plan.devices, cases, timeout_s=_TIMEOUT_S)[0]
     return [_worst_errors(*case, outcomes) for case, outcomes in zip(cases, found, strict=True)]
@@ -58,6 +60,8 @@ def compare_all(jobs: list[Job]) -> list[dict[str, float]]:
 def probe_batches(job: Job, blueprint: Blueprint) -> list[dict[str, Tensor]]:
     if takes_images(job):
         return image_batches(job, probe_batch(job, blueprint.vocab_size, is_packed=False))
+    if not blueprint.predicts_next_token:
+        return [other_batch(job, blueprint)]
     kinds = (False,) if blueprint.packing_refusal else (False, True)
     return [probe_batch(job, blueprint.vocab_size, is_packed=is_packed) for is_packed in kinds]
 
@@ -75,7 +79,7 @@ def _on_ranks(cases: list[tuple[Job, list[dict[str, Tensor]]]]) -> list[list[_Ou
 
 
 def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
-    blueprint = blueprint_of(workload_of(job))
+    blueprint = blueprint_of(workload_of(job), in_own_loop=True)
     if job.codegen:  # so that the generator is checked too; a twin has no bundle of its own
         blueprint = Modeling(render(job, blueprint)).blueprint(job)
     parallel = build_parallel_model(job, blueprint)
@@ -84,8 +88,9 @@ def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
     for stage in internals_of(parallel).stages:
         without_dropout(stage)
     outcomes = []
+    own_loss: dict[str, Any] = {} if blueprint.takes_token_ids else {"loss_fn": probe_loss, "group_size": 1}
     for batch in batches:
-        loss, norm = parallel.forward_backward(batch), parallel.clip_grad_norm(None)
+        loss, norm = parallel.forward_backward(batch, **own_loss), parallel.clip_grad_norm(None)
         gradients = [
             replace(s, tensor=s.tensor.grad)
             for s in internals_of(parallel).shards
@@ -99,7 +104,10 @@ def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
 
 def _plain(job: Job, batch: dict[str, Tensor]) -> _Outcome:
     model, entries = probe_model(job), entries_in_force(job, workload_of(job).conditions)
-    moved, blueprint = modify(model, job, entries, only_lossy=True), blueprint_of(workload_of(job))
+    moved, blueprint = (
+        modify(model, job, entries, only_lossy=True),
+        blueprint_of(workload_of(job), in_own_loop=True),
+    )
     without_dropout(model)  # That of the adapters.
     # The graph names a weight as the ranks do, after users' code has moved it.
     quantized = {
@@ -115,7 +123,10 @@ def _plain(job: Job, batch: dict[str, Tensor]) -> _Outcome:
             parameter.data = nf4.rounded(parameter.data)
         if lora.is_adapter(name):
             parameter.data = lora.first_values(name, tuple(parameter.shape), job.training.seed, is_probe=True)
-    loss = plain_backward(model, batch)
+    if blueprint.predicts_next_token:
+        loss = plain_backward(model, batch, blueprint.stops_after)
+    else:
+        loss = other_backward(model, batch, blueprint)
     gradients = {moved.get(name, name): p.grad for name, p in model.named_parameters() if p.grad is not None}
     return _Outcome(loss, float(torch.nn.utils.get_total_norm(gradients.values())), gradients)
 

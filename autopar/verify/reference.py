@@ -33,9 +33,13 @@ def probe_model(job: Job) -> nn.Module:
 
 
 def without_dropout(model: nn.Module) -> None:
+    """A user's own model has no config to turn its noise off in, so it is told that it is not training."""
+    is_own = not any(map(is_transformers, model.modules()))
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+        elif is_own and "BatchNorm" not in type(module).__name__:
+            module.training = False
 
 
 def probe_batch(job: Job, vocab_size: int, *, is_packed: bool) -> dict[str, Tensor]:
@@ -57,13 +61,20 @@ def probe_batch(job: Job, vocab_size: int, *, is_packed: bool) -> dict[str, Tens
     return batch
 
 
-def plain_backward(model: Any, batch: Mapping[str, Tensor]) -> float:
-    """Runs forward and backward on each document alone, so that none can see another or any padding."""
+def use_plain_kernels(model: nn.Module) -> None:
     if is_transformers(model):
         for module in model.modules():
             if (own := hugging_face.config_of(module)) is not None:
                 hugging_face.set_attention_implementation(own, "eager")
                 hugging_face.set_experts_implementation(own, "eager")
+
+
+def plain_backward(model: Any, batch: Mapping[str, Tensor], head: str = "") -> float:
+    """Runs forward and backward on each document alone, so that none can see another or any padding.
+
+    `head` is the graph's `stops_after`.
+    """
+    use_plain_kernels(model)
     config: Any = model.config.get_text_config() if is_transformers(model) else None
     coefficient = getattr(config, "router_aux_loss_coef", 0) * getattr(config, "output_router_logits", False)
     rows = [_documents(batch, row) for row in range(len(batch["input_ids"]))]
@@ -71,7 +82,7 @@ def plain_backward(model: Any, batch: Mapping[str, Tensor]) -> float:
     total = 0.0
     for number, row in enumerate(rows):
         images = images_of_row(model, batch, number)
-        outputs = [_forward(model, input_ids[None], images) for input_ids, _ in row]
+        outputs = [_forward(model, input_ids[None], images, head) for input_ids, _ in row]
         loss: Any = sum(
             functional.cross_entropy(logits[0, :-1].float(), labels[1:], reduction="sum") / tokens
             for (logits, _), (_, labels) in zip(outputs, row, strict=True)
@@ -100,9 +111,9 @@ def _documents(batch: Mapping[str, Tensor], row: int) -> list[tuple[Tensor, Tens
     return list(zip(input_ids[:length].tensor_split(starts), labels.tensor_split(starts), strict=True))
 
 
-def _forward(model: Any, input_ids: Tensor, images: dict[str, Tensor]) -> tuple[Tensor, Any]:
+def _forward(model: Any, input_ids: Tensor, images: dict[str, Tensor], head: str) -> tuple[Tensor, Any]:
     if not is_transformers(model):
-        return anatomy.logits_of(model, input_ids, torch.arange(input_ids.shape[1])[None]), ()
+        return anatomy.logits_of(model, input_ids, torch.arange(input_ids.shape[1])[None], head=head), ()
     output = model(input_ids=input_ids, use_cache=False, **images)
     return output.logits, getattr(output, "router_logits", ())
 

@@ -39,7 +39,7 @@ def verify(job: Job) -> Verification:
     job = with_images(job)  # The twin has no data.
     workload = workload_of(job)
     plan_of(workload)
-    if reason := why_untrainable(workload):
+    if reason := why_untrainable(workload, in_own_loop=True):
         return Verification(ok=False, reason=reason)
     from autopar.verify.comparison import compare_all
     from autopar.verify.twin.building import CannotShrinkError, twin_of

@@ -49,7 +49,7 @@ def test_a_plain_model_is_read_in_both_forms(model, depth):
     assert graph.parameter_count == sum(p.numel() for p in Model(depth=depth).parameters())
     assert graph.layer_counts == {"dense": depth}
     assert {block.path for block in graph.blocks if block.splits} == {"attention", "mlp"}
-    assert set(graph.unsupported) == {"cp", "ep"}
+    assert set(graph.unsupported) == {"ep"}
 
 
 def test_an_entry_point_supplies_a_spec(tmp_path, monkeypatch):

@@ -4,6 +4,8 @@ import pytest
 import yaml
 
 import autopar
+from autopar.parallel.blueprint import blueprint_of
+from autopar.plan.workload import workload_of
 from autopar.report.verification import describe_verification
 from autopar.verify.verification import TOLERANCE, verify
 from tests.helpers import job, job_tree, tiny
@@ -56,9 +58,10 @@ def test_a_spec_that_is_too_large_is_unverified():
     assert not result.ok and "no config to shrink" in result.reason
 
 
-def test_an_encoder_decoder_is_planned_but_not_trained():
-    t5 = job(tiny("t5"), cluster={"device": "cpu", "devices_per_node": 1}, training={"precision": "fp32"})
+def test_an_encoder_decoder_is_verified_but_not_trained_on_batches_of_next_tokens():
+    config = tiny("t5", decoder_start_token_id=0)
+    t5 = job(config, cluster={"device": "cpu", "devices_per_node": 1}, training={"precision": "fp32"})
     assert autopar.estimate(t5).step_time_s > 0
-    assert "can be planned but not trained" in verify(t5).reason
-    with pytest.raises(autopar.InputError, match="can be planned but not trained"):
-        autopar.parallelize(t5)
+    assert verify(t5).ok
+    with pytest.raises(autopar.InputError, match="a loop of your own"):
+        blueprint_of(workload_of(t5))

@@ -1,15 +1,20 @@
 """One pipeline stage. It runs the model's own forward, so a family's embedding and logit scaling is kept."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from autopar.compat.pytorch import tree_leaves
+from autopar.errors import InputError
 from autopar.models import anatomy
 from autopar.models.attention import IMPLEMENTATION
 from autopar.models.blocks import is_within
+from autopar.parallel.direct import Redirection
 from autopar.parallel.loss import summed_loss
 from autopar.parallel.parameter_refs import ParameterRefs
 from autopar.parallel.state import RuntimeState, wrap_forward
@@ -47,12 +52,19 @@ class Stage(nn.Module):
         self.tied_names = set.intersection(*({refs[name].name for name in end} for end in ends))
         self._is_adopted = False
         self._passing: Tensor | None = None
+        self._carried: list[Tensor] = []
+        self._redirection: Redirection | None = None  # For the forward outside the layers, while it runs.
+        self._redirecting = ExitStack()
+        if not runtime.blueprint.takes_token_ids:
+            anatomy.cast_inputs_to_weights(model)
 
     def forward(self, hidden: Tensor | None = None) -> Tensor:
         runtime, batch = self.runtime, self.runtime.batch
         runtime.layer = -1
         runtime.reseed(self.info.index, is_tp_shard=False)
-        if self._is_adopted:
+        if self._is_adopted and not runtime.blueprint.takes_token_ids:
+            output = self.model(**batch.inputs) if self.info.is_first else self.model(hidden)
+        elif self._is_adopted:
             output = self.model(batch.input_ids if self.info.is_first else hidden)
         else:
             output = self._run_own_forward(hidden)
@@ -62,16 +74,32 @@ class Stage(nn.Module):
 
     def _run_own_forward(self, hidden: Tensor | None) -> Tensor:
         batch, self._passing = self.runtime.batch, hidden
-        masks_itself = self.runtime.blueprint.attention != IMPLEMENTATION
+        blueprint = self.runtime.blueprint
+        masks_itself = blueprint.attention != IMPLEMENTATION
+        if self.runtime.mesh.cp.size > 1 and (reads := blueprint.position_reads.get("")):
+            self._redirection = Redirection(reads, batch.position_ids[0], None)
         try:
+            self._redirect()
+            if not blueprint.predicts_next_token:
+                output = self.model(**batch.inputs)
+                return output if self.runtime.objective else output.logits
             return anatomy.logits_of(
-                self.model, batch.input_ids, batch.position_ids, masks_itself=masks_itself
+                self.model,
+                batch.input_ids,
+                batch.position_ids,
+                masks_itself=masks_itself,
+                head=blueprint.stops_after,
             )
         except _StageEnded:
             assert self._passing is not None
             return self._passing
         finally:
-            self._passing = None
+            self._redirecting.close()
+            self._passing, self._carried, self._redirection = None, [], None
+
+    def _redirect(self) -> None:
+        if self._redirection:
+            self._redirecting.enter_context(self._redirection)
 
     def adopt(self, part: nn.Module) -> None:
         """Take a stage that a `pipelining_fn` has put together from the model's modules."""
@@ -141,6 +169,8 @@ class Stage(nn.Module):
         layers = self.runtime.blueprint.layers
 
         def before_first(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if self.runtime.blueprint.carried and self.info.count > 1:
+                self._take_carried(args, kwargs)
             return anatomy.map_hidden_input(partial(self._cross, 0), args, kwargs)
 
         def after(boundary: int, module: nn.Module, args: Any, output: Any) -> Any:
@@ -153,6 +183,36 @@ class Stage(nn.Module):
             self.model.get_submodule(layers[boundary - 1].path).register_forward_hook(
                 partial(after, boundary)
             )
+        if "" in self.runtime.blueprint.position_reads:  # Each layer has a redirection of its own.
+            for layer in (self.model.get_submodule(layer.path) for layer in layers):
+                layer.register_forward_pre_hook(lambda *_: self._redirecting.close(), prepend=True)
+                layer.register_forward_hook(lambda *_: self._redirect())
+
+    def _take_carried(self, args: Any, kwargs: Any) -> None:
+        """Finds the first layer's arguments that travel with the hidden state, such as a conditioning.
+
+        A later stage has computed them from zeros. It overwrites them in place with what it has received,
+        so that all who read them later, the head included, see the right values and send gradients back.
+        """
+        blueprint, hidden = self.runtime.blueprint, anatomy.hidden_input(args, kwargs)
+        others = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x is not hidden]
+        self._carried = [others[place] for place in blueprint.carried]
+        sizes = [tensor[0].numel() for tensor in self._carried]
+        if -(-sum(sizes) // blueprint.hidden_size) != blueprint.carried_tokens:
+            raise InputError("in a pipeline, the batch's conditioning must have example_inputs_fn's sizes")
+        if self._passing is not None:
+            received = self._passing[:, -blueprint.carried_tokens :].flatten(1)[:, : sum(sizes)]
+            for tensor, part in zip(self._carried, received.split(sizes, 1), strict=True):
+                tensor.copy_(part.view_as(tensor))
+            self._passing = self._passing[:, : -blueprint.carried_tokens].contiguous()
+
+    def _with_carried(self, hidden: Tensor) -> Tensor:
+        """Appends the carried tensors to the hidden state, as further tokens."""
+        if not self._carried:
+            return hidden
+        rows, _, width = hidden.shape
+        flat = torch.cat([tensor.reshape(rows, -1) for tensor in self._carried], 1)
+        return torch.cat([hidden, functional.pad(flat, (0, -flat.shape[1] % width)).view(rows, -1, width)], 1)
 
     def _cross(self, boundary: int, hidden: Tensor) -> Tensor:
         """Handles the hidden state before the layer of index `boundary`.
@@ -162,6 +222,17 @@ class Stage(nn.Module):
         """
         info, runtime = self.info, self.runtime
         splits_tokens = runtime.blueprint.plan.sequence_parallel
+        planned = runtime.batch.position_ids.shape[1]
+        if (
+            boundary == 0
+            and info.count > 1
+            and not runtime.blueprint.takes_token_ids
+            and hidden.shape[1] != planned
+        ):
+            raise InputError(
+                f"this batch gives the layers {hidden.shape[1]} tokens, but a pipeline passes exactly "
+                f"training.seq_len, which is {planned}"
+            )
         if boundary == info.layers.start:
             if not info.is_first:
                 assert self._passing is not None
@@ -170,7 +241,7 @@ class Stage(nn.Module):
                 hidden = runtime.mesh.tp.split(hidden, 1)
         if boundary == info.layers.stop:
             if not info.is_last:
-                self._passing = hidden
+                self._passing = self._with_carried(hidden)
                 raise _StageEnded
             runtime.layer = len(runtime.blueprint.layers)
             runtime.reseed(0, is_tp_shard=False)

@@ -17,6 +17,8 @@ from autopar.errors import AutoparError, InputError
 from autopar.models import anatomy, handlers
 from autopar.models.blocks import Block, Split, divided, join
 from autopar.models.localize import divide_attrs, local_part
+from autopar.models.lora import is_adapter
+from autopar.models.resizing import Resizing
 from autopar.modules.linear import LowPrecisionLinear
 from autopar.parallel.batch import cp_order
 from autopar.parallel.parameter_refs import ParameterRef, ParameterRefs
@@ -46,21 +48,27 @@ class Region:
             else ""
         )
         self.views = Views()
+        self.resizes = block.resizes if self.ways > 1 else ()
+        self.resizing: Resizing | None = None  # That of the running forward.
         self._has_left = False
+        self._entered: tuple[Tensor, Tensor] | None = None  # An inline block's input, before and after `f`.
 
     def apply(self, refs: ParameterRefs, path: str, storage: dict[str, str]) -> None:
         """Shards the block's parameters and wraps its forward. `storage` is by name within the layer."""
         for name, ref in refs.within(path):
-            self._place(name, ref, storage.get(join(self.block.path, name), ""))
+            if self.block.holds(in_layer := join(self.block.host, name)):
+                self._place(name, ref, storage.get(in_layer, ""))
+        if self.ways > 1 and (self.block.members or self.resizes):
+            for name in {name.rpartition(".")[0] for name in self.block.splits if name.endswith("weight")}:
+                if name != self.block.output and not is_adapter(f"{name}.weight"):
+                    wrap_forward(self.module.get_submodule(name), self._run_entry)
         if self.on_dtensors:
             wrap_forward(self.module, partial(run_on_dtensors, self.runtime.mesh.named["tp"]))
         if self.ways > 1:
             divide_attrs(self.module, self.block, self.ways)
         if self.exit:
-            wrap_forward(
-                self.module.get_submodule(self.exit), lambda forward, *a, **k: self._leave(forward(*a, **k))
-            )
-        if self.tp.size > 1 or self.is_mixer:
+            wrap_forward(self.module.get_submodule(self.exit), self._run_exit)
+        if self.ways > 1 or self.is_mixer or (self.tp.size > 1 and not self.block.members):
             wrap_forward(self.module, self._run)
 
     def _place(self, name: str, ref: ParameterRef, storage: str) -> None:
@@ -121,10 +129,14 @@ class Region:
         return name.endswith("bias") and any(weight in self.block.splits for weight in weights)
 
     def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = anatomy.map_hidden_input(self._enter, args, kwargs)
-        self._has_left = False
+        if not self.block.members:
+            args, kwargs = anatomy.map_hidden_input(self._enter, args, kwargs)
+        self._has_left, self._entered = False, None
         with self.views.shown():
-            output = self._mix(forward, args, kwargs) if self.is_mixer else forward(*args, **kwargs)
+            if self.resizes:
+                output = self._run_resized(forward, args, kwargs)
+            else:
+                output = self._mix(forward, args, kwargs) if self.is_mixer else forward(*args, **kwargs)
         if not self.exit:
             return anatomy.with_first_tensor(output, self._leave(anatomy.first_tensor(output)))
         if not self._has_left:
@@ -132,6 +144,39 @@ class Region:
                 f"{self.block.path} never called {self.exit}, so its ranks' results were not summed"
             )
         return output
+
+    def _run_resized(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        resizing = self.resizing = Resizing(self.resizes, self.ways)
+        with resizing:
+            output = forward(*args, **kwargs)
+        self.resizing = None
+        if any(resizing.unused):  # A size of -1 would then hide a wrong shape.
+            raise InputError(
+                f"{self.block.path} shapes its tensors otherwise than when it was traced, so tp cannot split "
+                "it; give it inputs of the job's training.seq_len, or set accelerator.tp_size to 1"
+            )
+        return output
+
+    def _run_entry(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        """Runs a column-parallel linear. An inline block begins here, and its linears share one `f`."""
+        if self.block.members:
+            if self._entered is None or self._entered[0] is not hidden:
+                self._entered = hidden, self.tp.copy(hidden)
+                self._reseed(0, True)
+            hidden = self._entered[1]
+        self._resize(False)
+        result = forward(hidden)
+        self._resize(True)
+        return result
+
+    def _run_exit(self, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        self._resize(False)
+        self._entered = None
+        return self._leave(forward(*args, **kwargs))
+
+    def _resize(self, is_on: bool) -> None:
+        if self.resizing:
+            self.resizing.is_on = is_on
 
     def _by_sequence(self, flat: Tensor) -> Tensor:
         """Restores [sequence, token, width] for a block that uses [token, width], as Llama 4's experts do."""

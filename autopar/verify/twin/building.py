@@ -48,8 +48,6 @@ def twin_of(job: Job, folder: Path) -> Twin:
     """Builds the job's twin. Its config, and whatever its job writes, go under `folder`."""
     real = workload_of(job)
     plan, graph, folder = plan_of(real), real.graph, folder.absolute()
-    if reason := real.unsupported.get("train"):
-        raise CannotShrinkError(f"autopar cannot train this model, because {reason}")
     if job.model.name and graph.parameter_count > MOST_PARAMETERS:
         raise CannotShrinkError(
             f"ModelSpec {job.model.name!r} has {graph.parameter_count:,} parameters, over the limit of "
@@ -66,8 +64,12 @@ def twin_of(job: Job, folder: Path) -> Twin:
 def _as_it_is(real: Workload, plan: Plan, config: Tree | None, folder: Path) -> Job:
     outline, _ = _degrees(plan, real.graph, can_shrink=False)
     twin_plan = with_layers(plan, outline, tuple(range(len(real.graph.layers))))
-    # The model's own code may be built for no more than the real length.
-    seq_len = min(_seq_len(real, real.graph, twin_plan), real.seq_len)
+    # The model's own code may be built for no more than the real length, or, without token ids, for no other.
+    seq_len = (
+        min(_seq_len(real, real.graph, twin_plan), real.seq_len)
+        if real.graph.takes_token_ids
+        else real.seq_len
+    )
     return with_values(_job(real.job, twin_plan, config, folder), {"training.seq_len": seq_len})
 
 
