@@ -39,6 +39,7 @@ SLOW_FILES = frozenset(
         "training/test_ctrl_c.py",
         "training/test_epochs.py",
         "training/test_fine_tuning.py",
+        "training/test_image_runs.py",
         "training/test_loop.py",
         "training/test_optimizer.py",
         "training/test_tutorial.py",

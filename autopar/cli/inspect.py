@@ -22,9 +22,10 @@ def inspect(
 ) -> None:
     """Show a model's layers and the roles of its parameters."""
     from autopar.config.loading import load_job
-    from autopar.graph.cache import graph_of
+    from autopar.data.patches import graph_for_data
     from autopar.graph.summary import summary_of
     from autopar.models.spec import is_installed_spec
+    from autopar.plan.ways_out import with_ways_out
     from autopar.plan.workload import unsupported_of
     from autopar.report.graph_files import GraphFile
     from autopar.report.plans import show_model
@@ -40,8 +41,8 @@ def inspect(
         job = load_job(
             {"model": {"name" if is_spec else "pretrained_model_name_or_path": model}} | rest, sets
         )
-    graph = graph_of(job)
-    summary = summary_of(graph) | {"unsupported": unsupported_of(job, graph)}
+    graph = graph_for_data(job)
+    summary = summary_of(graph) | {"unsupported": with_ways_out(job, graph, unsupported_of(job, graph))}
     if file:
         file.write(graph)
         typer.echo(f"Wrote {graph_path}", err=True)

@@ -23,7 +23,10 @@ def _of_full_rows(workload: Workload) -> float:
     for group in parts.groups:
         useful = {block.path: block.top_k / block.experts for block in unrouted_blocks(group.layer_type)}
         for op in group.layer_type.ops if group.seq_len else ():
-            if op.core:
+            if not group.has_backward:
+                flops = evaluate(op.flops, 1, group.seq_len)
+                flops = group.seq_len * flops_per_token(op.kind, op.core, group.seq_len) if op.core else flops
+            elif op.core:
                 flops = 3 * group.seq_len * flops_per_token(op.kind, op.core, group.seq_len)
             else:
                 flops = evaluate(op.flops, 1, group.seq_len) * (

@@ -54,17 +54,20 @@ class Calibration:
     @classmethod
     def load(cls, path: str | Path) -> "Calibration":
         tree = read_stored_yaml(path, "calibration", CALIBRATION_FORMAT_VERSION)
-        stored = validate(_File, tree, f"the calibration {path}")
+        return cls.from_dict(tree, f"the calibration {path}")
+
+    @classmethod
+    def from_dict(cls, tree: Any, where: str = "cluster.calibration") -> "Calibration":
+        """The inverse of `to_dict`. `where` names the source in messages."""
+        stored = validate(_File, tree, where)
+        if stored.version > CALIBRATION_FORMAT_VERSION:
+            raise InputError(f"{where} has format {stored.version}, from a later autopar; upgrade it")
         known = [figure.name for figure in (*fields(Efficiency), *fields(Footprint))]
         for name, factor in stored.factors.items():
             if name not in known:
-                raise InputError(
-                    f"the calibration {path} has an unknown factor {name}; {suggest(name, known)}"
-                )
+                raise InputError(f"{where} has an unknown factor {name}; {suggest(name, known)}")
             if not (abs(factor) < _WIDEST_FACTOR and (name in ADDED or factor > 1 / _WIDEST_FACTOR)):
-                raise InputError(
-                    f"the calibration {path} has {name}: {factor}; it must be above 0 and of a likely size"
-                )
+                raise InputError(f"{where} has {name}: {factor}; it must be above 0 and of a likely size")
         return cls(**stored.model_dump(exclude={"version"}))
 
 
@@ -80,6 +83,11 @@ class _File(Section):
     memory_error_after: NonNegative | None = None
     time_spread: Positive | None = None
     memory_spread: Positive | None = None
+
+
+def stated_calibration(stated: str | Mapping[str, Any]) -> Calibration:
+    """A job's `cluster.calibration` is a file's path, or the calibration itself."""
+    return Calibration.load(stated) if isinstance(stated, str) else Calibration.from_dict(stated)
 
 
 def calibrated(hardware: Hardware, calibration: Calibration) -> Hardware:

@@ -9,7 +9,7 @@ from typing import Any
 from autopar.config.files import read_packaged_yaml
 from autopar.config.job import ClusterSection
 from autopar.errors import InputError, suggest
-from autopar.hardware.calibration import Calibration, calibrated
+from autopar.hardware.calibration import Calibration, calibrated, stated_calibration
 from autopar.hardware.figures import GIB, Efficiency, Hardware
 from autopar.hardware.profile import with_profile
 
@@ -49,7 +49,7 @@ def hardware_of(cluster: ClusterSection, calibration: Calibration | None = None)
     if cluster.profile:
         hardware = with_profile(hardware, cluster.profile)
     if calibration is None and cluster.calibration:
-        calibration = Calibration.load(cluster.calibration)
+        calibration = stated_calibration(cluster.calibration)
     if calibration is None:
         return hardware
     if calibration.device != hardware.device:

@@ -65,6 +65,8 @@ def _check(job: Job) -> None:
             f"--dry-run runs autopar's own engine, but engine is {job.engine}; add --set engine=torch"
         )
     plan = plan_of(workload_of(job))
+    if workload_of(job).graph.takes_images:
+        raise InputError("--dry-run cannot run a vision tower on fake tensors; use `autopar measure` instead")
     if plan.offload:
         raise InputError(
             "--dry-run cannot tell offloaded tensors from the device's; add --set accelerator.offload=false"

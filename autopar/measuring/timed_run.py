@@ -6,6 +6,7 @@ Ranks report through files in a folder, which works under any launcher and outli
 """
 
 import json
+import math
 import re
 import sys
 import time
@@ -25,6 +26,7 @@ from autopar.config.job import RANDOM_WEIGHTS, Job
 from autopar.config.loading import load_job, with_values
 from autopar.data import Batches
 from autopar.data.lengths import Lengths, lengths_of
+from autopar.data.patches import patches_of
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.hardware.figures import GIB
 from autopar.launch.local_rank import abort
@@ -50,11 +52,17 @@ def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measu
     if find_weights(job) is None:  # Nothing is kept of these steps, so random weights are no mistake.
         job = with_values(job, {"model.weights": RANDOM_WEIGHTS})
     lengths, is_packed = by_first_rank(partial(_lengths, job)), job.data.packing
+    patches = by_first_rank(partial(patches_of, job))
     job = with_values(job, {"data": {"synthetic": True}})
+    typical = job
+    if patches:  # As with the lengths, the warm-up has the most, and the timed steps have typical numbers.
+        counts = (patches.most, math.ceil(patches.mean) or 1)
+        job, typical = (with_values(job, {"training.vision_tokens": count}) for count in counts)
     workload, model = workload_of(job), parallelize(job)
     internals = internals_of(model)
     state, skew = TrainingState(job, model, is_pretrained=False), Skew(model)
-    batches, memory = Batches(job, internals.blueprint.vocab_size), PeakMemory(internals.mesh.device)
+    warm_up, timed = (Batches(each, internals.blueprint.vocab_size) for each in (job, typical))
+    memory = PeakMemory(internals.mesh.device)
     times_s, peak_bytes = [], 0.0
     rows = _row_lengths(job, lengths, steps).reshape(WARM_UP_STEPS + steps, model.dp_size, -1)
     document_tokens = (lengths and lengths.document_tokens) or job.training.seq_len - 1
@@ -62,9 +70,12 @@ def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measu
         if watchdog:
             may_compile = internals.blueprint.plan.compile and (step < WARM_UP_STEPS or lengths is not None)
             watchdog.expect(f"step {step + 1}", is_slow=may_compile)
-        batch = batches.at(step, model.dp_rank, model.dp_size)
+        batch = (warm_up if step < WARM_UP_STEPS else timed).at(step, model.dp_rank, model.dp_size)
         places = torch.arange(job.training.seq_len).expand_as(batch["input_ids"])
         batch["attention_mask"] = (places < torch.from_numpy(rows[step, model.dp_rank])[:, None]).long()
+        if "pixel_values" in batch:  # A row is at least long enough for its images, which come first.
+            is_image = batch["input_ids"] == internals.skeleton.config.image_token_id  # type: ignore[union-attr]
+            batch["attention_mask"] |= is_image.flip(1).cummax(1).values.flip(1)
         if is_packed and not internals.blueprint.packing_refusal:
             batch["position_ids"] = places % max(min(document_tokens, job.training.seq_len - 1), 1)
         if lengths and internals.blueprint.plan.compile and step >= WARM_UP_STEPS:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autopar.models.blocks import Block, is_within, join, relative
+from autopar.models.blocks import Block, join, relative
 from autopar.models.lora import DOWN, DROPOUT
 from autopar.parallel.state import RuntimeState, wrap_forward
 from autopar.plan import sharding
@@ -22,11 +22,11 @@ def seed_adapter_dropout(layer: nn.Module, blocks: tuple[Block, ...], runtime: R
     for site, (path, module) in enumerate(layer.named_modules()):
         if not (path.endswith(DROPOUT) and isinstance(module, nn.Dropout)):
             continue
-        block = next((block for block in blocks if is_within(path, block.path)), None)
+        block = next((block for block in blocks if block.holds(path)), None)
         if block is None:
             is_tp_shard, is_cp_shard = plan.sequence_parallel, True
         else:
-            is_row_wise = join(relative(path.removesuffix(f".{DROPOUT}"), block.path), DOWN) in block.splits
+            is_row_wise = join(relative(path.removesuffix(f".{DROPOUT}"), block.host), DOWN) in block.splits
             is_tp_shard = is_row_wise or bool(sharding.routes_own_tokens(plan, block))
             is_cp_shard = is_row_wise or block.kind != "mixer"  # A mixer is given the whole sequence.
         wrap_forward(module, partial(_drop, module, partial(_mask, runtime, site, is_tp_shard, is_cp_shard)))

@@ -55,6 +55,7 @@ def _show_totals(preview: dict[str, Any]) -> None:
         "Tokens": f"{totals['tokens']:,}",
         "Tokens learned": f"{totals['tokens_learned']:,}",
         "Tokens cut": f"{totals['tokens_cut']:,}, of which {totals['tokens_to_learn_cut']:,} to learn",
+        "Images": totals["images"] and f"{totals['images']:,}, with {totals['image_tokens']:,} tokens",
         "Texts split": f"{totals['texts_split']:,}",
         "Answers end in": _visible(" ".join(preview["stop_tokens"])),
     }

@@ -11,6 +11,7 @@ from autopar.cost.estimate import Estimate, price
 from autopar.errors import InputError
 from autopar.options import option_named, registered_options
 from autopar.plan.plan import Plan
+from autopar.plan.ways_out import with_ways_out
 from autopar.plan.workload import Workload
 from autopar.search.branch import AXIS_KEYS
 from autopar.search.frontier import Frontier
@@ -126,4 +127,5 @@ def plain_fsdp(job: Job, chance: float | None = None) -> RankedPlan | None:
 def unsupported_axes(workload: Workload) -> dict[str, str]:
     """A model without experts needs no word about ep."""
     axes = ("dp", "tp", "cp", *["ep"] * any(block.experts for block in workload.graph.blocks), "pp")
-    return {axis: workload.unsupported[axis] for axis in axes if axis in workload.unsupported}
+    reasons = with_ways_out(workload.job, workload.graph, workload.unsupported)
+    return {axis: reasons[axis] for axis in axes if axis in reasons}

@@ -13,6 +13,7 @@ from autopar.config.launcher import is_launched, launched_as
 from autopar.cost.estimate import Estimate, estimate
 from autopar.data import Batches
 from autopar.data.epochs import with_steps
+from autopar.data.patches import vocab_size_of, with_images
 from autopar.errors import AutoparError, AutoparWarning, InputError
 from autopar.graph.no_decay import undecayed_names
 from autopar.launch.leaders import by_leader
@@ -21,6 +22,7 @@ from autopar.launch.shortage import TooLargeError
 from autopar.launch.starting import joined_group, run_ranks
 from autopar.launch.time_limit import slurm_job_id
 from autopar.launch.watchdog import Watchdog, collective_timeout_s
+from autopar.models.images import reads_images
 from autopar.parallel.apply import device_type
 from autopar.parallel.blueprint import blueprint_of
 from autopar.parallel.mesh import check_world_size
@@ -134,6 +136,10 @@ def _prepare(job: Job, checks_memory: bool = True, of_rank_0: Beginning | None =
     planned, job = job.cluster.devices, as_launched(weights.job)
     if job.cluster.devices != planned:
         _warn(f"the world size is {job.cluster.devices}, not the cluster's {planned}, and dp follows it")
+    if reads_images(job):  # Only its rows tell whether the model has its tower, so they are indexed first.
+        beginning = batches_as_started(job, vocab_size_of(job), beginning)[1]
+        if job.data.has_validation:
+            Batches(job, vocab_size_of(job), True, beginning.rows_version, beginning.date)
     modeling = bundle_of(job).to_run() if job.codegen else None
     blueprint = modeling.blueprint(job) if modeling else blueprint_of(workload_of(job))
     if job.optimizer.no_decay:  # An entry that matches nothing is refused here, before any rank starts.
@@ -149,7 +155,7 @@ def _prepare(job: Job, checks_memory: bool = True, of_rank_0: Beginning | None =
     if job.data.has_validation:
         validation = Batches(job, blueprint.vocab_size, True, beginning.rows_version, beginning.date)
     predicted = _estimate(job, checks_memory)  # Only now is the longest row known.
-    epochs, job = job.training.epochs, with_steps(job, batches.sequences)
+    epochs, job = job.training.epochs, with_steps(with_images(job), batches.sequences)
     if batches.sequences:
         steps = batches.sequences / job.training.global_batch_size
         say(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -14,6 +15,7 @@ from autopar.config.job import Job
 from autopar.graph.no_decay import undecayed_names
 from autopar.graph.records import ModelGraph
 from autopar.models.blocks import is_within, join
+from autopar.models.images import IMAGE_FAMILIES
 from autopar.parallel.model import ParallelModel, internals_of
 from autopar.plan.optimizers import is_muon_matrix
 from autopar.plan.workload import workload_of
@@ -30,17 +32,20 @@ class Optimizer:
 
     def __init__(self, job: Job, model: ParallelModel) -> None:
         self._job, self._model, self._updates = job, model, 0
-        settings, towers = job.optimizer, internals_of(model).blueprint.towers
-        # Text never reaches a tower, so it needs no states.
+        settings, graph = job.optimizer, workload_of(job).graph
+        # Text never reaches a tower, so without images it needs no states.
+        towers = () if graph.takes_images else internals_of(model).blueprint.towers
         trained = [
             shard
             for shard in internals_of(model).shards
             if shard.tensor.requires_grad and not any(is_within(shard.name, path) for path in towers)
         ]
-        names = muon_names(workload_of(job).graph) if settings.name == "muon" else set()
-        self._undecayed = (
-            undecayed_names(workload_of(job).graph, settings.no_decay) if settings.no_decay else set()
-        )
+        # A step without images leaves the tower alone, and Adam's bias correction counts only the others.
+        family = IMAGE_FAMILIES[graph.model_type] if graph.takes_images else None
+        self._tower = {shard for shard in trained if family and family.is_in_tower(shard.name)}
+        self._tower_updates = 0
+        names = muon_names(graph) if settings.name == "muon" else set()
+        self._undecayed = undecayed_names(graph, settings.no_decay) if settings.no_decay else set()
         self._plain = [shard for shard in trained if shard.name not in names]
         matrices = [shard for shard in trained if shard.name in names]
         sgd_states = ("momentum_buffer",) if settings.momentum else ()
@@ -87,30 +92,37 @@ class Optimizer:
             momentum = _MUON_MOMENTUM if settings.momentum is None else settings.momentum
             self._muon.step(rate, momentum, settings.weight_decay, self._undecayed)
         self._updates += 1
+        self._tower_updates += any(shard.tensor.grad is not None for shard in self._tower)
         self.zero_grad()
 
     def _adamw(self, shards: list[Shard], rate: float, weight_decay: float, is_fused: bool) -> None:
         moments = {shard: list(self._states[shard].values()) for shard in shards}
+        counts = {shard: self._tower_updates if shard in self._tower else self._updates for shard in shards}
         if not self._is_narrow:
             rows = [(shard.local, _gradient(shard), *(m.local for m in moments[shard])) for shard in shards]
-            self._adamw_in_fp32(rows, rate, weight_decay, is_fused)
+            self._adamw_in_fp32(rows, list(counts.values()), rate, weight_decay, is_fused)
             return
 
-        def update(*row: Tensor) -> None:
-            self._adamw_in_fp32([row], rate, weight_decay, is_fused=True)
+        def update(count: int, *row: Tensor) -> None:
+            self._adamw_in_fp32([row], [count], rate, weight_decay, is_fused=True)
 
         label = f"{self._job.training.seed} {self._updates}"
         for shard in shards:
-            update_in_chunks(shard, _gradient(shard), moments[shard], update, label)
+            update_in_chunks(shard, _gradient(shard), moments[shard], partial(update, counts[shard]), label)
 
     def _adamw_in_fp32(
-        self, rows: Sequence[tuple[Tensor, ...]], rate: float, weight_decay: float, is_fused: bool
+        self,
+        rows: Sequence[tuple[Tensor, ...]],
+        updates: list[int],
+        rate: float,
+        weight_decay: float,
+        is_fused: bool,
     ) -> None:
-        """Each row has weights, their gradient and their two moments."""
+        """Each row has weights, their gradient and their two moments. `updates` counts its earlier ones."""
         settings = self._job.optimizer
         weights, gradients, averages, squares = map(list, zip(*rows, strict=True))
         device = weights[0].device if is_fused else "cpu"
-        counts = torch.full((len(rows),), self._updates, dtype=torch.float32, device=device)
+        counts = torch.tensor(updates, dtype=torch.float32, device=device)
         adamw(
             weights,
             gradients,
@@ -154,10 +166,11 @@ class Optimizer:
         return [state for states in self._states.values() for state in states.values()]
 
     def scalars(self) -> dict[str, Any]:
-        return {"updates": self._updates}
+        return {"updates": self._updates} | ({"tower_updates": self._tower_updates} if self._tower else {})
 
     def load_scalars(self, scalars: dict[str, Any]) -> None:
         self._updates = int(scalars["updates"])
+        self._tower_updates = int(scalars.get("tower_updates", 0))
 
 
 def _gradient(shard: Shard) -> Tensor:
@@ -171,7 +184,7 @@ def _is_contiguous(shard: Shard) -> bool:
 
 def muon_names(graph: ModelGraph) -> set[str]:
     kinds = [("", graph.embedding), ("", graph.head)]
-    kinds += [(layer.path, graph.layer_type(layer.kind)) for layer in graph.layers]
+    kinds += [(layer.path, graph.layer_type(layer.kind)) for layer in graph.layers_in_use]
     return {
         join(path, parameter.name)
         for path, kind in kinds

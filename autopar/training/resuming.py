@@ -13,6 +13,7 @@ from autopar.config.loading import with_values
 from autopar.data import Batches
 from autopar.data.clock import today
 from autopar.graph.cache import cache_folder
+from autopar.models.images import image_family
 from autopar.models.source import source_of
 from autopar.training.identity import DATA_KEY, FROZEN_KEY, Beginning, Identity
 from autopar.training.manifest import DamagedError, Manifest
@@ -73,7 +74,11 @@ def _newest_identity(folder: Path) -> Identity | None:
 def _format_1_defaults(job: Job, saved: Identity, folder: Path) -> dict[str, Any]:
     """Such a run saved fp32, took random weights where it found none, and had presets with fewer fields."""
     defaults = {"save_dtype": "fp32", "save_without_overrides": True}
-    values = {f"training.{key}": defaults[key] for key in defaults.keys() - job.training.model_fields_set}
+    values: dict[str, Any] = {
+        f"training.{key}": defaults[key] for key in defaults.keys() - job.training.model_fields_set
+    }
+    if image_family(job):  # It trained on text alone, whatever its rows or `vision_tokens` said.
+        values |= {"data.images": False, "training.vision_tokens": None}
     source = None if job.model.name else source_of(job.model)
     has_weights = source and (source.hub_id or (source.folder and has_safetensors(source.folder)))
     if not (job.model.weights or has_weights or saved.fixed[_WEIGHTS_KEY]):

@@ -148,3 +148,5 @@ def test_the_tower_is_priced_from_the_data_and_in_the_first_stage(job_of, family
     counted, stated, frozen = (autopar.estimate(with_values(made, change)) for change in changes)
     assert frozen.step_time_s < counted.step_time_s < stated.step_time_s
     assert counted.stages[0].peak_memory_gib == pytest.approx(stated.stages[0].peak_memory_gib)
+    activations = [[s.memory_breakdown_gib["activations"] for s in e.stages] for e in (frozen, counted)]
+    assert activations[0][0] < activations[1][0] and activations[0][1] == activations[1][1]

@@ -10,6 +10,7 @@ from autopar.cost.engines import CostProfile
 from autopar.graph.records import CoreShape
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
+from autopar.models.images import IMAGE_FAMILIES
 from autopar.options.policy import Site
 from autopar.plan.workload import Workload
 
@@ -70,6 +71,8 @@ class Attentions(MixerTable):
         self.drops = self.row(lambda _, op: op.core.dropout, bool)
         self.alters = self.row(lambda _, op: op.core.alters_scores, bool)
         is_special = self.alters | (self.reach < self.seq_len) | workload.job.data.packing
+        if workload.graph.takes_images and not IMAGE_FAMILIES[workload.graph.model_type].has_grids:
+            is_special |= self.row(lambda _, op: op.core.causal, bool)  # An image's tokens attend both ways.
         if workload.hardware.is_cpu:
             is_special |= self.drops | (self.key_width != self.value_width)
         self.is_blockwise = is_special & (not profile.has_kernel_for_every_mixer)

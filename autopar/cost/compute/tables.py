@@ -19,6 +19,7 @@ from autopar.plan.sharding import is_latent_attention, work_ways
 from autopar.plan.workload import Workload
 
 _FUSED_BY_LIGER = ("norm", "rotary", "activation")
+_OF_BACKWARD = ("input_grad_s", "weight_grad_s", "backward_kernels", "rerun_s", "saved_bytes", "output_bytes")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Table:
         self.blocks = [block_of(group, item) for group, item in self.entries]
         self.seq_len = self.row(lambda group, item: group.seq_len)
         self.is_routed = self.row(lambda group, item: item.routed, bool)
+        self._has_backward = self.row(lambda group, item: group.has_backward, bool)
         self._is_within_expert = self.is_routed & self.row(lambda group, item: item.sharding == SPLIT, bool)
         self._is_routing = self.row(lambda group, item: item.fusion == "routing", bool)
         self._counts = np.zeros((len(self.entries), parts.count))
@@ -123,6 +125,8 @@ class Table:
         shape = (len(plans), len(self.entries))
         figures = {name: np.broadcast_to(figure, shape) for name, figure in vars(work).items()}
         figures["routed_kernels"] = figures["forward_kernels"] * self.is_routed
+        if not self._has_backward.all():
+            figures |= {name: figures[name] * self._has_backward for name in _OF_BACKWARD}
         recomputed = np.array([self._recomputed_by(policy) for policy in policies]).T
         wraps = np.array([policy.wraps_layer for policy in policies])
         counted = {
