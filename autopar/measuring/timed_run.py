@@ -33,6 +33,7 @@ from autopar.launch.local_rank import abort
 from autopar.launch.starting import joined_group
 from autopar.launch.watchdog import Watchdog, collective_timeout_s
 from autopar.measuring.routing import Skew
+from autopar.models.images import IMAGE_FAMILIES
 from autopar.parallel.apply import device_type, parallelize
 from autopar.parallel.model import internals_of
 from autopar.plan.workload import workload_of
@@ -74,7 +75,7 @@ def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measu
         places = torch.arange(job.training.seq_len).expand_as(batch["input_ids"])
         batch["attention_mask"] = (places < torch.from_numpy(rows[step, model.dp_rank])[:, None]).long()
         if "pixel_values" in batch:  # A row is at least long enough for its images, which come first.
-            is_image = batch["input_ids"] == internals.skeleton.config.image_token_id  # type: ignore[union-attr]
+            is_image = batch[IMAGE_FAMILIES[workload.graph.model_type].token_types_key]
             batch["attention_mask"] |= is_image.flip(1).cummax(1).values.flip(1)
         if is_packed and not internals.blueprint.packing_refusal:
             batch["position_ids"] = places % max(min(document_tokens, job.training.seq_len - 1), 1)

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from autopar.config.job import Job
+from autopar.config.loading import with_values
+from autopar.data.patches import with_images
 from autopar.models.build import build_model
 from autopar.models.lora import is_adapter
 from autopar.models.source import source_of
@@ -71,8 +73,9 @@ def check_can_be_saved(job: Job, weights: Path) -> None:
     if job.model.name:
         Reader(weights)
         return
+    # What is frozen does not change the layout, and may name a tower that only indexed rows will bring.
     with torch.device("meta"):
-        skeleton = build_model(job)
+        skeleton = build_model(with_values(with_images(job), {"training.freeze": None}))
     layout_of(skeleton, Base.of(job, weights))
 
 

@@ -24,8 +24,11 @@ def test_a_resumed_run_takes_the_steps_of_a_plain_loop(tmp_path, family, plan):
     rows = written(tmp_path / "chat.jsonl", [text, pictured, text, text, pictured, pictured])
     values = {"data__path": rows, "data__shuffle": False, "global_batch_size": 2, "seq_len": 48}
     values |= {"max_grad_norm": 1e9, "optimizer__weight_decay": 0.1, "optimizer__eps": 1e-4}
+    frozen = ["model.visual.pos_embed"] * (family == "qwen3_5")  # As a text model, it has no such module.
+    for path in frozen:
+        plain.get_submodule(path).requires_grad_(False)
     for steps in (2, 3):
-        train(made := run_job(out, base, plan, steps=steps, **values))
+        train(made := run_job(out, base, plan, steps=steps, freeze=frozen, **values))
 
     settings, losses = made.optimizer, []
     optimizer = torch.optim.AdamW(plain.parameters(), settings.lr, settings.betas, settings.eps, 0.1)
