@@ -85,9 +85,5 @@ def checkpoint_bytes(workload: Workload, plan: Plan) -> float:
     # The float8 weights and the fp32 copy of 16-bit gradients are working copies, which are not saved.
     whole = plan.changed(**degrees, zero_stage=0, offload=False, fp8_weights=False, gradients="fp32")
     ((held, _),) = pricer.evaluate([states], Candidates.of(vars(whole)))
-    weights, optimizer, trained = (
-        float(by_part[0] @ pricer.parts.totals)
-        for by_part in (held.parameter_bytes, held.optimizer_bytes, held.whole_gradients)
-    )
     # Frozen weights are read again from the base model, so a checkpoint leaves them out.
-    return weights * min(trained / workload.graph.parameter_count, 1) + optimizer
+    return float((held.parameter_bytes - held.frozen_bytes + held.optimizer_bytes)[0] @ pricer.parts.totals)

@@ -333,7 +333,7 @@ def folder_of(job: Job) -> Path:
 
 
 def without_file_name(job: Job) -> Job:
-    """Return a copy for a job that no longer is what its file says, and must leave that file's bundle alone."""
+    """Return a copy for a job that differs from its file, and so must leave that file's bundle alone."""
     copy = job.model_copy()
     copy._origin = Origin()
     return copy

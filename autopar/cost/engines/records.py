@@ -44,6 +44,7 @@ class States:
     """One rank's parameters, gradients and optimizer states: their bytes, their traffic and their update."""
 
     parameter_bytes: Array
+    frozen_bytes: Array  # The part of those that is never trained, wherever it lies.
     gradient_bytes: Array
     optimizer_bytes: Array
     update_gradient_bytes: Array  # The part of the gradients that exists only during the update.

@@ -105,6 +105,7 @@ def _on_one_mesh(pricer: Pricer, plans: Candidates, group: LayerGroup, parameter
         update_s = update_s + _muon_s(pricer, plans, group, matrices, shards, stride)
     return States(
         parameter_bytes=stored.parameters + frozen_bytes,
+        frozen_bytes=frozen_bytes,
         gradient_bytes=stored.gradients,
         optimizer_bytes=stored.optimizer,
         update_gradient_bytes=stored.update_gradients,
