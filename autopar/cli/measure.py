@@ -56,8 +56,10 @@ def measure(
         print_json(result.to_dict())
     else:
         show_campaign(result)
-        if result.calibration:
+        if result.calibration and isinstance(job.cluster.calibration, str):
             print(how_to_name(output, "calibration", path))
+        elif result.calibration:
+            print(f"Wrote {output}, for other jobs. This job's search and apply use its runs by themselves.")
     statuses = {plan.measurement.status for plan in result.plans}
     if statuses == {"oom"}:
         least = min(plan.estimate.peak_memory_gib for plan in result.plans)

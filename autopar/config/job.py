@@ -92,7 +92,8 @@ class ClusterSection(Section):
     host_memory_gib: Gib | None = None
     host_link_gb_per_s: GbPerS | None = None
     profile: Text | None = None
-    calibration: Text | None = None
+    # A file, or the calibration itself, as a plan carries the one that its study's runs gave.
+    calibration: Text | dict[str, JsonValue] | None = None
     memory_margin: Fraction = 0.02
 
     @property

@@ -1,6 +1,7 @@
 """Running a study's best plans one at a time, with a new calibration and a new ranking after each."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,16 +9,19 @@ from typing import Any
 
 from autopar.config.job import Job
 from autopar.config.loading import with_values
-from autopar.cost.calibration.fitting import Run, calibrate
 from autopar.errors import InputError, NoPlanFitsError
 from autopar.hardware.calibration import Calibration
+from autopar.measuring.belief import Belief
 from autopar.plan.workload import workload_of
 from autopar.search.describing import describe_plan
-from autopar.search.result import RankedPlan
+from autopar.search.study.learning import LearnedWarning
 from autopar.search.study.measurements import MeasuredPlan, Measurement, plan_key
 from autopar.search.study.running import search
 from autopar.search.study.storage import IN_MEMORY, database_errors
 from autopar.search.study.stored import StoredStudy
+
+# The riskier plan is run only if that is expected to save this share of the step time.
+_LEAST_GAIN = 0.002
 
 
 @dataclass(frozen=True)
@@ -62,17 +66,19 @@ def measure(
         raise InputError("--storage memory would lose the measured runs; name a folder or a database")
     started, new_runs = time.monotonic(), 0
     stored = StoredStudy(job, study, storage)
-    plans = stored.measured()
-    retries = [plan.job for plan in plans if budget.retries and plan.measurement.status != "ok"]
+    retries = [plan.job for plan in stored.measured() if budget.retries and plan.measurement.status != "ok"]
     while True:
-        calibration = _recalibrated(plans, calibration_path)
-        ranking = (
-            with_values(job, {"cluster.calibration": str(calibration_path.absolute())})
-            if calibration
-            else job
-        )
-        is_retry = bool(retries)
-        due = retries.pop(0) if retries else _next_due(ranking, stored, storage, budget.top)
+        plans = stored.measured()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", LearnedWarning)  # The summary tells of the calibration.
+            ranking = stored
+            if isinstance(job.cluster.calibration, str) and _has_figures(plans):
+                # The study's own runs take over from a calibration that the job names.
+                ranking = StoredStudy(with_values(job, {"cluster.calibration": None}), study, storage)
+            if calibration := ranking.learned.calibration:
+                calibration.save(calibration_path)
+            is_retry = bool(retries)
+            due = retries.pop(0) if retries else _next_due(ranking, storage, budget.top)
         is_late = budget.minutes is not None and time.monotonic() - started > 60 * budget.minutes
         if due is None or is_late or (max(len(plans), new_runs) >= budget.runs and not is_retry):
             return Campaign(
@@ -90,41 +96,34 @@ def measure(
         with database_errors(storage):
             stored.measurements.add(due, measurement)
         tell(f"  {measurement.describe()}")
-        plans, new_runs = stored.measured(), new_runs + 1
+        stored, new_runs = StoredStudy(job, study, storage), new_runs + 1
 
 
-def _recalibrated(plans: list[MeasuredPlan], path: Path) -> Calibration | None:
-    """A crash or a hang says nothing about a price."""
-    runs = [
-        Run(
-            job=with_values(found.as_run(plan.job), {"training.expert_imbalance": max(found.expert_skew, 1)})
-            if found.expert_skew
-            else found.as_run(plan.job),
-            step_time_s=found.step_time_s,
-            peak_memory_gib=found.peak_memory_gib,
-            out_of_memory=found.status == "oom",
-        )
-        for plan in plans
-        if (found := plan.measurement).status in ("ok", "oom")
-    ]
-    if not runs:
-        return None
-    calibration = calibrate(runs)
-    calibration.save(path)
-    return calibration
+def _has_figures(plans: list[MeasuredPlan]) -> bool:
+    return any(plan.measurement.status in ("ok", "oom") for plan in plans)
 
 
-def _next_due(job: Job, stored: StoredStudy, storage: str | None, top: int) -> Job | None:
-    """The best that has not run, among the `top` best that have not failed."""
+def _next_due(stored: StoredStudy, storage: str | None, top: int) -> Job | None:
+    """The run that teaches most, of the `top` best plans and the riskier one. None once no run is due."""
     with database_errors(storage):
         known = stored.measurements.by_key()
-    failed = {key for key, found in known.items() if found.status != "ok"}
-    plans: list[RankedPlan]
     try:
-        plans = search(job, study=stored.name, storage=storage, top=top + len(failed)).plans
+        result = search(stored.job, study=stored.name, storage=storage, top=top)
     except NoPlanFitsError:
         if not known:
             raise
         return None
-    best = [plan.job for plan in plans if plan_key(plan.job) not in failed][:top]
-    return next((job for job in best if plan_key(job) not in known), None)
+    listed = [plan for plan in result.plans if plan_key(plan.job) not in known]
+    riskier = [plan for plan in [result.riskier] if plan and plan_key(plan.job) not in known]
+    ran = [plan for plan in stored.measured() if plan.has_run_within_limit and plan.measurement.step_time_s]
+    if not (ran and listed + riskier):  # Until a plan has run, the likeliest winner is needed most.
+        return next((plan.job for plan in listed + riskier), None)
+    calibration = {"cluster.calibration": stored.learned.job.cluster.calibration}
+    timed = [
+        (with_values(plan.measurement.as_run(plan.job), calibration), plan.measurement.step_time_s or 0.0)
+        for plan in ran
+    ]
+    gains = Belief.of(listed + riskier, timed).gains()
+    if riskier and gains[-1] < _LEAST_GAIN:
+        gains = gains[:-1]
+    return (listed + riskier)[int(gains.argmax())].job if len(gains) else None

@@ -1,6 +1,7 @@
 """The loop, with stand-ins for the runs; test_launching has real ones."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,8 @@ from autopar.search.study.measurements import Measurement, plan_key
 from autopar.search.study.stored import StoredStudy, stored_plan
 from tests.helpers import job_tree
 from tests.helpers.commands import run_command
+
+pytestmark = pytest.mark.filterwarnings("ignore::autopar.search.study.learning.LearnedWarning")
 
 
 class Cluster:
@@ -56,7 +59,7 @@ def test_it_goes_on_past_failures_and_a_kill_and_apply_takes_the_fastest(job, tm
     printed = run_command(capfd, "apply", "job.yaml", "-o", "plan.yaml", "--no-verify", "--json")
     assert "Chosen by measurement" in printed.err and json.loads(printed.out)["measured"]["status"] == "ok"
     chosen = autopar.load_job("plan.yaml")
-    assert plan_key(chosen) == plan_key(cluster.ran[3]) and chosen.cluster.calibration is None
+    assert plan_key(chosen) == plan_key(cluster.ran[3]) and chosen.cluster.calibration["runs"] == 2
     repriced = with_values(job, {"cluster.calibration": "c.yaml", "optimizer.lr": 0.1})
     assert plan_key(stored_plan(repriced, None, None, 1).job) == plan_key(chosen)
 
@@ -72,11 +75,9 @@ def test_a_failed_plan_is_not_chosen_until_it_has_run_again(job, tmp_path):
 def test_runs_are_not_counted_as_trials_nor_chosen_outside_the_space(job, tmp_path):
     before = autopar.search(job)
     best = before.plans[0].job
-    StoredStudy(job, None, None).measurements.add(
-        best, Measurement(status="ok", step_time_s=1e-9, peak_memory_gib=1)
-    )
-    after = autopar.search(job)
-    assert (after.trials, after.plans[0].estimate) == (before.trials, before.plans[0].estimate)
+    stored = StoredStudy(job, None, None)
+    stored.measurements.add(best, Measurement(status="ok", step_time_s=before.plans[0].estimate.step_time_s))
+    assert autopar.search(job, trials=1).trials == before.trials + 1  # One is priced again.
     other = 3 - best.accelerator.tp_size
     narrowed = with_values(job, {"accelerator.tp_size": other})
     assert stored_plan(narrowed, None, None, 1).job.accelerator.tp_size == other
@@ -85,3 +86,40 @@ def test_runs_are_not_counted_as_trials_nor_chosen_outside_the_space(job, tmp_pa
 def test_no_run_starts_after_the_time_is_up(job, tmp_path):
     found = measure(job, Cluster(), Budget(top=1, runs=1, minutes=0), tmp_path / "c.yaml")
     assert (found.new_runs, found.is_complete) == (0, False)
+
+
+@pytest.mark.slow
+def test_a_campaign_that_was_killed_runs_what_an_unbroken_one_does_and_ends_on_its_winner(tmp_path):
+    job = autopar.load_job(
+        {
+            "model": {"pretrained_model_name_or_path": "llama-3.1-8b"},
+            "cluster": {"device": "h100-sxm-80gb"},
+            "training": {"seq_len": 8192, "global_batch_size": 16},
+            "accelerator": {"pp_size": 1, "tp_size": [1, 2], "cp_size": [1, 2], "offload": False}
+            | {"zero_stage": 3, "recompute": "full"},
+            "optimizer": {"name": "adamw"},
+        }
+    )
+    truth = autopar.Calibration(device="h100-sxm-80gb", engine="torch", factors={"gather_share": 0.1})
+
+    def campaign(folder, kills):
+        ran, storage = [], str(tmp_path / folder)
+
+        def run(plan):
+            if len(ran) in kills:
+                kills.remove(len(ran))
+                raise KeyboardInterrupt
+            ran.append(plan_key(plan))
+            true = autopar.estimate(plan, truth)
+            return Measurement(
+                status="ok", step_time_s=true.step_time_s, peak_memory_gib=true.peak_memory_gib
+            )
+
+        while True:
+            with suppress(KeyboardInterrupt):
+                return ran, measure(job, run, Budget(top=3, runs=4), tmp_path / "c.yaml", storage=storage)
+
+    ran, found = campaign("unbroken", [])
+    assert found.is_complete and campaign("killed", [2])[0] == ran
+    chosen = stored_plan(job, None, str(tmp_path / "unbroken"), 1)
+    assert chosen.measurement.step_time_s == min(plan.measurement.step_time_s for plan in found.plans)

@@ -237,7 +237,9 @@ class Ledger:
         distributions = parameters.held_by(self._distributions, values)
         # Optuna has no place among the parameters for an enqueued value outside its range.
         attributes = {name: value for name, value in values.items() if name not in distributions}
-        attributes |= parameters.attributes_of(workload, shown.plan, shown.step_time_s, shown.peak_memory_gib)
+        attributes |= parameters.attributes_of(
+            layout.branch, shown.plan, shown.step_time_s, shown.peak_memory_gib
+        )
         excess_gib = shown.peak_memory_gib - workload.hardware.usable_bytes / GIB
         with exclusively(self.storage):
             self._check_ours()

@@ -1,5 +1,6 @@
 """Timed real runs, as trials of a study of their own. They are keyed by plan, so no price outdates them."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -43,13 +44,22 @@ class Measurement:
     def describe(self) -> str:
         if self.status != "ok":
             return f"{self.status}: {self.reason}"
-        skew = f", expert skew {self.expert_skew:.2f}" if self.expert_skew else ""
-        return f"{self.step_time_s:.4g} s a step, {self.peak_memory_gib:.4g} GiB{skew}"
+        figures = (
+            self.step_time_s and f"{self.step_time_s:.4g} s a step",
+            self.peak_memory_gib and f"{self.peak_memory_gib:.4g} GiB",
+            self.expert_skew and f"expert skew {self.expert_skew:.2f}",
+        )
+        return ", ".join(str(figure) for figure in figures if figure)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MeasuredPlan(RankedPlan):
     measurement: Measurement
+
+    @property
+    def has_run_within_limit(self) -> bool:
+        found = self.measurement
+        return found.status == "ok" and (found.peak_memory_gib or 0) <= self.estimate.usable_memory_gib
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"measured": asdict(self.measurement)}
@@ -83,6 +93,20 @@ def entries_of(family: Family) -> list[tuple[FrozenTrial, dict[str, Any]]]:
     return [(trial, _in_present_format(record_of(trial, MEASURED))) for trial in trials.values()]
 
 
+def latest_entries(family: Family, lengths: Lengths | None) -> dict[str, dict[str, Any]]:
+    """By plan key. A plan's latest run stands. Runs on rows with the lengths of other data are left out."""
+    return {
+        digest(entry["values"])[:16]: entry
+        for _, entry in entries_of(family)
+        if entry["result"].get("lengths") in (None, lengths and lengths.fingerprint)
+    }
+
+
+def job_with(job: Job, values: dict[str, Any]) -> Job:
+    """The job with a stored run's plan in place of its own."""
+    return with_values(job, {option.key: None for option in registered_options()} | values)
+
+
 def _in_present_format(entry: dict[str, Any]) -> dict[str, Any]:
     if entry["format"] > MEASUREMENT_FORMAT_VERSION:
         raise InputError("the study has runs that a later autopar measured; upgrade it")
@@ -113,10 +137,10 @@ def _trial_of(entry: dict[str, Any], identity: dict[str, Any], origin: str | Non
             if option.domain and option.plain == 1
             else CategoricalDistribution(list(dict.fromkeys([*option.values, value])))
         )
-    is_ok = result["status"] == "ok"
+    is_timed = result["status"] == "ok" and result["step_time_s"] is not None
     return create_trial(
-        state=TrialState.COMPLETE if is_ok else TrialState.FAIL,
-        value=result["step_time_s"] if is_ok else None,
+        state=TrialState.COMPLETE if is_timed else TrialState.FAIL,
+        value=result["step_time_s"] if is_timed else None,
         params=params,
         distributions=distributions,
         user_attrs={"recompute": str(values["accelerator.recompute"])}
@@ -126,10 +150,10 @@ def _trial_of(entry: dict[str, Any], identity: dict[str, Any], origin: str | Non
 
 
 class Measurements:
-    """A plan's latest run stands. Runs on rows with the lengths of other data are left out."""
+    """Adds and reads the runs of one study."""
 
     def __init__(self, family: Family, about: dict[str, Any], lengths: Lengths | None = None) -> None:
-        self._lengths = lengths and lengths.fingerprint
+        self._lengths = lengths
         self._family, self._name = family, family.sibling(MEASURED_SUFFIX)
         self._about = {key: value for key, value in about.items() if key != "setting"}
         if old := [
@@ -148,27 +172,24 @@ class Measurements:
         with quiet_optuna():
             self._family.open(self._name, self._about).add_trial(_trial_of(entry, self._about["identity"]))
 
-    def _latest(self) -> dict[str, dict[str, Any]]:
-        return {
-            digest(entry["values"])[:16]: entry
-            for _, entry in entries_of(self._family)
-            if entry["result"].get("lengths") in (None, self._lengths)
-        }
-
     def by_key(self) -> dict[str, Measurement]:
-        return {key: Measurement(**entry["result"]) for key, entry in self._latest().items()}
+        entries = latest_entries(self._family, self._lengths)
+        return {key: Measurement(**entry["result"]) for key, entry in entries.items()}
 
-    def within(self, frontier: Frontier) -> list[MeasuredPlan]:
-        """Those that the job's present space offers: the fastest first, and failures last."""
+    def within(self, frontier: Frontier, as_priced: Callable[[Job], Job]) -> list[MeasuredPlan]:
+        """Those that the job's present space offers: the fastest first, and failures last.
+
+        `as_priced` changes a job of the frontier into the one to price them with.
+        """
         plans, jobs = [], [branch.workload.job for branch in frontier.branches]
-        no_options = {option.key: None for option in registered_options()}
-        for entry in self._latest().values():
+        for entry in latest_entries(self._family, self._lengths).values():
             values = entry["values"]
             base = next((job for job in jobs if _beside_plan(job).items() <= values.items()), None)
             if base is None:
                 continue
+            base = as_priced(base)
             try:
-                workload = workload_of(with_values(base, no_options | values))
+                workload = workload_of(job_with(base, values))
                 plan = plan_of(workload)
             except InputError:  # The rules have changed since.
                 continue

@@ -7,10 +7,11 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.trial import Trial
 
 from autopar.cost.flops import utilisation
+from autopar.cost.placed import Placed
+from autopar.cost.uncertainty.memory import PeakDistribution
 from autopar.options import option_named, registered_options
 from autopar.plan.plan import Plan
 from autopar.plan.rules import domain
-from autopar.plan.workload import Workload
 from autopar.search.branch import Branch, Layout
 from autopar.search.frontier import Frontier
 from autopar.search.grid import LAYOUT_KEYS
@@ -87,10 +88,9 @@ def distance(distribution: BaseDistribution, values: Any, wanted: Any) -> Any:
     return values != wanted
 
 
-def attributes_of(
-    workload: Workload, plan: Plan, step_time_s: float, peak_memory_gib: float
-) -> dict[str, Any]:
+def attributes_of(branch: Branch, plan: Plan, step_time_s: float, peak_memory_gib: float) -> dict[str, Any]:
     """The choices that were solved within the layout, and the plan's figures."""
+    workload, pricer = branch.workload, branch.pricer
     inner = (
         option for option in registered_options() if option.level != "layout" and option.is_active_in(plan)
     )
@@ -100,6 +100,8 @@ def attributes_of(
     }
     return {option.name: stated[option.name] for option in inner if option.name in stated} | {
         "tokens_per_s": workload.global_batch_size * workload.seq_len / step_time_s,
+        "useful_tokens_per_s": workload.tokens_per_step / step_time_s,
         "mfu": utilisation(workload, plan.devices, step_time_s),
         "peak_memory_gib": peak_memory_gib,
+        "fit_probability": PeakDistribution.of(Placed.of(pricer, plan)).fit_probability,
     }

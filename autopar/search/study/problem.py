@@ -85,25 +85,25 @@ def check_same_problem(name: str, stored: dict[str, Any], new: dict[str, Any]) -
         )
 
 
+def prices_of(workload: Workload) -> dict[str, Any]:
+    """All that a given plan's price depends on."""
+    job = workload.job
+    return {
+        "code": source_digest("options", "hardware", "plan", "cost", "search"),
+        "graph": repr(workload.graph),
+        "unsupported": workload.unsupported,
+        "conditions": workload.conditions,
+        "hardware": asdict(workload.hardware),
+        "training": job.training.model_dump(mode="json", exclude={*_UNPRICED, *PLAN_KEYS}),
+        "others": [job.training.dtypes.frozen_weights, job.data.packing, bool(job.optimizer.momentum)],
+        "lengths": workload.lengths and [workload.lengths.fingerprint, pads_to_longest_row(job)],
+    }
+
+
 def pricing_key(frontier: Frontier) -> str:
     """A layout's best plan stays the same while this does."""
-    workload, job = frontier.workload, frontier.workload.job
-    return digest(
-        {
-            "code": source_digest("options", "hardware", "plan", "cost", "search"),
-            "graph": repr(workload.graph),
-            "unsupported": workload.unsupported,
-            "conditions": workload.conditions,
-            "hardware": asdict(workload.hardware),
-            "training": job.training.model_dump(mode="json", exclude={*_UNPRICED, *PLAN_KEYS}),
-            "others": [job.training.dtypes.frozen_weights, job.data.packing, bool(job.optimizer.momentum)],
-            "lengths": workload.lengths and [workload.lengths.fingerprint, pads_to_longest_row(job)],
-            "chance": frontier.chance,
-            "inner": {
-                key: repr(values) for key, values in frontier.space.choices.items() if key not in LAYOUT_KEYS
-            },
-        }
-    )[:16]
+    inner = {key: repr(values) for key, values in frontier.space.choices.items() if key not in LAYOUT_KEYS}
+    return digest(prices_of(frontier.workload) | {"chance": frontier.chance, "inner": inner})[:16]
 
 
 def about(frontier: Frontier, pricing: str) -> dict[str, Any]:

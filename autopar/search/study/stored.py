@@ -1,17 +1,21 @@
 """The ranked plans that a study already holds."""
 
-from contextlib import suppress
+import math
+from dataclasses import replace
+from itertools import takewhile
 
 from autopar.config.job import Job
 from autopar.errors import InputError, NoPlanFitsError, suggest
-from autopar.search.result import RankedPlan, ranked
+from autopar.plan.workload import workload_of
+from autopar.search.result import RankedPlan
 from autopar.search.risk import safest_frontier
 from autopar.search.space.space import space_of
-from autopar.search.study.family import base_name
+from autopar.search.study.family import Family, base_name
+from autopar.search.study.learning import Learned, learn
 from autopar.search.study.ledger import DisplacedError, Ledger
 from autopar.search.study.measurements import MeasuredPlan, plan_key
 from autopar.search.study.problem import default_name
-from autopar.search.study.running import DEFAULT_TOP, search
+from autopar.search.study.running import DEFAULT_TOP, offered, search
 from autopar.search.study.storage import database_errors, open_storage, quiet_optuna
 
 
@@ -20,8 +24,8 @@ class StoredStudy:
 
     def __init__(self, job: Job, study: str | None, storage: str | None, top: int = DEFAULT_TOP) -> None:
         self.job, self._study, self._storage = job, study, storage
-        self.frontier = safest_frontier(job, space_of(job), max(top, DEFAULT_TOP))
-        self.name = base_name(study or default_name(self.frontier.workload))
+        space, workload = space_of(job), workload_of(job)
+        self.name = base_name(study or default_name(workload))
         with quiet_optuna(), database_errors(storage):
             opened = open_storage(storage, self.name)
             names = {base_name(known.study_name) for known in opened.get_all_studies()}
@@ -30,6 +34,9 @@ class StoredStudy:
                 raise InputError(
                     f"there is no study {study!r}; {hint}tart it with `autopar search JOB --study NAME`"
                 )
+            self.learned = learn(workload, Family(opened, self.name))
+            size = max(top, DEFAULT_TOP) + len(self.learned.failed)
+            self.frontier = safest_frontier(self.learned.job, space, size)
             try:
                 ledger = Ledger(opened, self.name, self.frontier)
             except DisplacedError as displaced:
@@ -38,41 +45,56 @@ class StoredStudy:
         self.measurements, self._has_waiting = ledger.measurements, ledger.has_waiting
 
     def measured(self) -> list[MeasuredPlan]:
-        """The fastest first, and failures last."""
+        """The fastest first, and failures last. Each is priced as the job stands, without the study's fit."""
         with database_errors(self._storage):
-            return self.measurements.within(self.frontier)
+            return self.measurements.within(self.frontier, self.learned.undone)
 
     def priced(self, count: int) -> list[RankedPlan]:
         """The best by estimate. The study is finished first, since it may have been searched in part."""
         frontier = self.frontier
-        if len(frontier.best()) < count or frontier.next_by_bound() or self._has_waiting:
-            top = max(count, frontier.shortlist.size)
+        plans = [] if frontier.next_by_bound() or self._has_waiting else offered(frontier, self.learned)
+        if len(plans) < count:
+            top = max(count, frontier.shortlist.size - len(self.learned.failed))
             return search(self.job, study=self._study, storage=self._storage, top=top).plans
-        return [ranked(found) for found in frontier.best()[:count]]
+        self.learned.announce()
+        return [plan for _, plan in plans[:count]]
 
 
 def stored_plan(job: Job, study: str | None, storage: str | None, rank: int) -> RankedPlan:
-    """Plans that ran rank first, by measured time, then the rest by estimate. One that failed never does."""
+    """Plans that ran rank by measured time, ahead of all others that are not clearly faster.
+
+    The others rank by estimate, and one that failed never does.
+    """
     stored = StoredStudy(job, study, storage, rank)
-    plans: list[RankedPlan] = [plan for plan in stored.measured() if _ran_within_limit(plan)]
+    ran = [_repriced(plan, stored.learned) for plan in stored.measured() if plan.has_run_within_limit]
     with database_errors(storage):
         known = stored.measurements.by_key()
-    if len(plans) < rank:
-        priced = stored.priced(rank - len(plans) + len(known))
-        plans += [plan for plan in priced if not known or plan_key(plan.job) not in known]
-    else:
-        with suppress(NoPlanFitsError):  # A plan that ran stands, whatever the estimates say.
-            stored.priced(1)  # After a new calibration, this gives the study its winner again.
-    if not plans and known:
+    try:
+        priced = stored.priced(rank + len(known) - len(stored.learned.failed))
+    except NoPlanFitsError:
+        if not ran:  # A plan that ran stands, whatever the estimates say.
+            raise
+        priced = []
+    others = [plan for plan in priced if not known or plan_key(plan.job) not in known]
+    faster = list(takewhile(lambda plan: ran and _is_clearly_faster(plan, ran[0]), others))
+    plans = [*faster, *ran, *others[len(faster) :]]
+    if not plans:
         raise NoPlanFitsError(
-            f"every plan of the study {stored.name} failed when it was measured; "
-            "`autopar measure` shows why, and with --retry runs them again"
+            f"every plan of the study {stored.name} failed or was over the memory limit when it was "
+            "measured; `autopar measure` shows why, and with --retry runs the failed ones again"
         )
     if len(plans) < rank:
         raise InputError(f"--rank is {rank}, but only {len(plans)} plans fit; choose from 1 to {len(plans)}")
     return plans[rank - 1]
 
 
-def _ran_within_limit(plan: MeasuredPlan) -> bool:
-    found = plan.measurement
-    return found.status == "ok" and (found.peak_memory_gib or 0) <= plan.estimate.usable_memory_gib
+def _repriced(plan: MeasuredPlan, learned: Learned) -> MeasuredPlan:
+    job, estimate = learned.for_plan_that_ran(plan.job)
+    return replace(plan, job=job, estimate=estimate)
+
+
+def _is_clearly_faster(plan: RankedPlan, ran: MeasuredPlan) -> bool:
+    """Even at the slow end of its range. `train` records any plan, so one that ran need not be a good one."""
+    return plan.estimate.step_time_range_s[1] < min(
+        ran.estimate.step_time_s, ran.measurement.step_time_s or math.inf
+    )
