@@ -96,6 +96,7 @@ TITAN_STEPS = (
     "change",
     [
         lambda text: text,
+        lambda text: text.replace(" ", "\xa0"),
         lambda text: "".join(f" 7: [default3]:{line}\r\n" for line in text.splitlines()),
         lambda text: "{'lr': 1}\n\0\0\0" + text,
         lambda text: text + megatron_steps(9, first=6)[:118],  # A kill cut the last line short.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 OUT_OF_MEMORY = re.compile(r"(?:CUDA|HIP)(?: error:)? out of memory|Cuda failure (?:2 )?'out of memory'")
-COLOUR = re.compile(r"(?:\x1b|\^\[|#033)?\[[\d;]+m")  # An editor or syslog may have spelt out the escape.
+_COLOUR = re.compile(r"(?:\x1b|\^\[|#033)?\[[\d;]+m")  # An editor or syslog may have spelt out the escape.
 _NUMBER = r"\d{1,12}(?:\.\d+)?"
 _CAPACITY = re.compile(rf"(?:total capac\w+ of|capacity: [^\n]{{1,80}} with) ({_NUMBER}) ?GiB")
 
@@ -50,8 +50,13 @@ class LogFormat:
     read: Callable[[str], Line]
 
 
+def plain_text(text: str) -> str:
+    """Without colours, and without the non-breaking spaces of a log that was copied from a web page."""
+    return _COLOUR.sub("", text).replace("\xa0", " ")
+
+
 def format_of(text: str) -> LogFormat | None:
-    plain = COLOUR.sub("", text)
+    plain = plain_text(text)
     return next((each for each in _FORMATS if each.mark.search(plain)), None)
 
 

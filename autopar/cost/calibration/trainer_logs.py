@@ -13,13 +13,13 @@ from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.calibration.fitting import Run
 from autopar.cost.calibration.log_formats import (
-    COLOUR,
     OUT_OF_MEMORY,
     Line,
     LogFormat,
     Peak,
     Step,
     capacity_gib,
+    plain_text,
 )
 from autopar.errors import AutoparWarning, InputError
 from autopar.hardware.figures import GIB
@@ -72,7 +72,7 @@ def logged_run(job: Job, text: str, path: Path, log_format: LogFormat | None) ->
         )
     job = with_values(job, {"data": {"packing": job.data.packing}})  # These trainers fill every row.
     workload = workload_of(job)
-    plan, text = plan_of(workload), COLOUR.sub("", text)
+    plan, text = plan_of(workload), plain_text(text)
     _check_capacity(workload, text, path)
     launches = _of_the_job(_launches(text, log_format), workload, plan, path)
     times_s = list(_times_s(launches, workload, plan, _WARM_UP_REPORTS))
