@@ -12,7 +12,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import autopar
-from autopar.search.study.measurements import Measurement
+from autopar.search.study.measurements import Measurement, plan_key
 from autopar.search.study.stored import StoredStudy, stored_plan
 from tests.helpers.commands import run_command
 
@@ -46,4 +46,5 @@ def test_the_measured_runs_keep_their_plans_and_figures(journal):
     assert ran.measurement == Measurement(status="ok", step_time_s=0.25, peak_memory_gib=1.5, steps=3)
     assert failed.measurement == Measurement(status="oom", reason="out of memory")
     assert (ran.job.accelerator.tp_size, ran.job.accelerator.offload) == (2, True)
-    assert stored_plan(job, None, ".", 1) == ran
+    chosen = stored_plan(job, None, ".", 1)
+    assert (plan_key(chosen.job), chosen.measurement) == (plan_key(ran.job), ran.measurement)
