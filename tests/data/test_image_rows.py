@@ -118,6 +118,13 @@ def test_truncation_cuts_before_an_image_and_not_within_it(job_of):
     assert batch["mm_token_type_ids"].sum(1).tolist() == [6, 6]
 
 
+def test_an_answer_with_a_sequence_of_its_own_has_only_the_images_before_it(job_of):
+    rows = [{"messages": asking({"path": "a.png"}) + asking({"path": "b.png"})}]
+    batch = first_batch(job_of(rows, chat_template=template_of("qwen2_5_vl").replace("<end>", "")))
+    assert batch["image_grid_thw"].tolist() == [[1, 4, 6], [1, 4, 6], [1, 8, 4]]
+    assert batch["mm_token_type_ids"].sum(1).tolist() == [6, 14]
+
+
 def test_a_changed_image_is_other_data(job_of, tmp_path):
     made = job_of([{"messages": asking({"path": "a.png"})}])
     before, flipped = Batches(made, VOCAB), io.BytesIO()
