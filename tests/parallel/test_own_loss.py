@@ -240,3 +240,33 @@ def test_a_loss_that_cannot_be_right_is_refused(by_rank):
 def test_the_dpo_example_starts_at_its_reference_and_learns(by_rank):
     first, *_, last = by_rank[0]["example"]
     assert first == pytest.approx(math.log(2)) and last < first / 2
+
+
+def image_job(**plan):
+    model = {"name": "diffusion", "module": "tests.helpers.own_models"}
+    return cpu_job(None, model=model, training={"seq_len": 16}, **plan)
+
+
+def image_batch():
+    """Class 10 stands for no class, so the model's dropping of classes changes nothing."""
+    image, noise = torch.randn(2, 5, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    return {"image": image, "step": torch.arange(5), "label": torch.full((5,), 10), "noise": noise}
+
+
+def worst_rows_loss(output, batch):
+    return (output - batch["noise"]).square().mean((1, 2, 3)).logsumexp(0)
+
+
+def denoise(jobs):
+    models = (autopar.parallelize(job, probe_model(job)) for job in jobs)
+    return [(m.forward_backward(image_batch(), loss_fn=worst_rows_loss), taken_gradients(m)) for m in models]
+
+
+def test_without_token_ids_the_loss_gets_the_whole_batchs_output():
+    model, batch = probe_model(image_job()), image_batch()
+    loss = worst_rows_loss(model(batch["image"], batch["step"], batch["label"]), batch)
+    loss.backward()
+    expected = loss.item(), gradients_of(model)
+    for found, gradients in run_ranks(denoise, 2, [image_job(dp=2), image_job(pp=2)], timeout_s=200)[0]:
+        assert found == pytest.approx(expected[0], rel=1e-5)
+        torch.testing.assert_close(gradients, expected[1], rtol=1e-4, atol=1e-6)
