@@ -12,6 +12,7 @@ from autopar.errors import InputError
 from autopar.launch.starting import run_ranks
 from autopar.measuring.timed_run import timed_steps
 from autopar.training.loop import train
+from autopar.training.output import check_steps
 from tests.helpers import job
 from tests.helpers.ranks import cpu_job
 from tests.helpers.rows import batches_of, written
@@ -88,3 +89,8 @@ def test_a_timed_run_has_the_lengths_that_were_priced(tmp_path):
     )
     with_data, at_16 = run_ranks(peaks_gib, 1, [short, cpu_job("llama", training={"seq_len": 16})])[0]
     assert with_data == pytest.approx(at_16, rel=0.1)
+
+
+def test_too_few_epochs_are_named_as_epochs(tmp_path):
+    with pytest.raises(InputError, match=r"^training\.epochs comes to 3 steps, but .* is at step 5"):
+        check_steps(3, "training.epochs", 5, tmp_path)
