@@ -81,8 +81,6 @@ def fit_memory(outcomes: list[Outcome]) -> tuple[np.ndarray, np.ndarray]:
     excess = np.array([np.nan if each.excess is None else each.excess for each in outcomes])
     has_run, sources = np.array([each.has_run for each in outcomes]), np.array([e.source for e in outcomes])
     is_measured = ~np.isnan(excess)
-    # A trainer that ran far past the estimate saves memory in some way that no other user can count on.
-    room = np.where(has_run, np.maximum(room, 0), room)
 
     def loss(unknowns: np.ndarray) -> float:
         weights, mixture = unpacked(unknowns)

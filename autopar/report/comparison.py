@@ -5,8 +5,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from autopar.config.job import Job
-from autopar.cost.estimate import Estimate
+from autopar.config.loading import with_values
+from autopar.cost.estimate import Estimate, price
 from autopar.errors import AutoparWarning, NoPlanFitsError
+from autopar.plan.resolving import plan_of
+from autopar.plan.workload import workload_of
 from autopar.report.diagnosis import difference, spelled, with_same_parts
 from autopar.report.terminal import say, show_table
 from autopar.search.describing import describe_plan
@@ -56,6 +59,10 @@ def compare(job: Job, estimate: Estimate, study: str | None, storage: str | None
         return None
     stored = StoredStudy(free, study, storage)
     runs = stored.measurements.by_key()
+    if (calibration := winner.job.cluster.calibration) != job.cluster.calibration:
+        # The study's runs have moved the winner's price, so they must move this one too.
+        job = with_values(job, {"cluster.calibration": calibration})
+        estimate = price(workload := workload_of(job), plan_of(workload))
     own = RankedPlan(job=job, estimate=estimate)
     return Comparison(stored.name, own, winner, runs.get(plan_key(job)), runs.get(plan_key(winner.job)))
 

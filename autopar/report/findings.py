@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from autopar.analysis.tradeoff import leaner_plans
 from autopar.config.job import Job
-from autopar.search.result import RankedPlan, plain_fsdp, ranked
+from autopar.search.result import RankedPlan, plain_fsdp
 from autopar.search.shortlist import Found
 from autopar.search.study.measurements import MeasuredPlan
+from autopar.search.study.running import offered
 from autopar.search.study.storage import IN_MEMORY
 from autopar.search.study.stored import StoredStudy, stored_plan
 
@@ -35,11 +36,11 @@ def findings_of(job: Job, study: str | None, storage: str | None) -> Findings:
         job=job,
         study=stored.name,
         winner=winner,
-        best=[ranked(found) for found in frontier.best()],
-        baseline=plain_fsdp(job),
+        best=[plan for _, plan in offered(frontier, stored.learned)],
+        baseline=plain_fsdp(stored.learned.job),
         is_proven=frontier.next_by_bound() is None and frontier.is_exact,
         trials=frontier.shortlist.found,
-        leaner=leaner_plans(job, winner.estimate.peak_memory_gib),
+        leaner=leaner_plans(stored.learned.job, winner.estimate.peak_memory_gib),
         unfit_trials=frontier.tried - len(frontier.shortlist.found),
         measured=stored.measured(),
     )

@@ -93,15 +93,16 @@ class Frontier:
             self.record(layout, layout.solve())
         return self.best()
 
-    def any_plan(self) -> Found | None:
-        """The first plan that turns up. Nothing is recorded, but no layout will have to be solved again."""
+    def has_plan(self) -> bool:
+        """Whether any plan fits. It stops at the first, and leaves finding the best to the trials."""
         empty: set[Key] = set()
         while layout := self.next_by_bound(empty.__contains__):
-            solution = layout.branch.solved[layout.row] = layout.solve()
+            solution = layout.solver.best_of(layout.solver.bounds.priced(layout.row), np.inf, takes_any=True)
             if solution.plan:
-                return Found(layout, solution.plan, solution.step_time_s, solution.peak_memory_gib)
+                return True
+            layout.branch.solved[layout.row] = solution
             empty.add(layout.key)
-        return None
+        return False
 
     def next_by_bound(self, is_taken: IsTaken = _is_never_taken) -> Layout | None:
         """The untried layout with the lowest bound, among those that can still enter the list."""

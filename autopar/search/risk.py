@@ -14,12 +14,12 @@ _LEAST_GAIN = 0.005  # Of the step time. A riskier plan that gains less is not w
 def safest_frontier(job: Job, space: Space, top: int) -> Frontier:
     """The job's search. Where no plan is as safe as it asks, a search of the likeliest plans."""
     asked = Frontier(job, space, top)
-    if asked.chance == 0 or asked.any_plan():
+    if asked.chance == 0 or asked.has_plan():
         return asked
-    reached, missed = 0, math.ceil(asked.chance * _STEPS) if asked.with_chance(0.0).any_plan() else 0
+    reached, missed = 0, math.ceil(asked.chance * _STEPS) if asked.with_chance(0.0).has_plan() else 0
     while missed - reached > 1:
         middle = (reached + missed) // 2
-        if asked.with_chance(middle / _STEPS).any_plan():
+        if asked.with_chance(middle / _STEPS).has_plan():
             reached = middle
         else:
             missed = middle

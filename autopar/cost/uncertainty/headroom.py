@@ -59,7 +59,8 @@ class Headroom:
         apart = np.sign(score) * np.hypot(weight * (deviation - usual), ROUTING_SPREAD * score)
         scales.append(1 + weight * usual + apart)
         reserve_bytes = RESERVE_SPREAD * score * pricer.hardware.reserved_bytes
-        return cls(*(np.maximum(scale, _LEAST_SCALE) for scale in scales), reserve_bytes=reserve_bytes)
+        states, activations, logits, buffers, routed = np.maximum(scales, _LEAST_SCALE)
+        return cls(states, activations, logits, buffers, routed, reserve_bytes)
 
     @classmethod
     def for_chance(cls, pricer: Pricer, chance: float) -> "Headroom":
