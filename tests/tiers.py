@@ -29,6 +29,7 @@ SLOW_FILES = frozenset(
         "parallel/test_overrides.py",
         "parallel/test_own_loop.py",
         "parallel/test_own_loss.py",
+        "parallel/test_own_models.py",
         "parallel/test_parity.py",
         "parallel/test_short_rows.py",
         "recovery/test_stepping_down.py",

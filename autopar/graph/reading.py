@@ -69,12 +69,18 @@ def read_graph(job: Job, entries: Entries = ()) -> ModelGraph:
                 "the hidden state first and return it first. A ModelSpec can wrap them so."
             ) from error
     graph = with_tower_in_use(graph, model) if takes_images(job) else graph
-    carried_bytes = graph.carried_tokens * graph.hidden_size * graph.element_bytes
-    graph = replace(graph, carried_bytes_per_token=-(-carried_bytes // job.training.seq_len))
-    if (spec := spec_of(job)) and spec.pipelining_fn and graph.embedding.position_reads:
-        reason = "its forward counts positions, and its pipelining_fn replaces that forward"
-        graph = replace(graph, unsupported={"cp": reason} | graph.unsupported)
+    graph = _with_own_stages(graph, job)
     return with_adapters(graph, adapted, job.training.lora) if job.training.lora else graph
+
+
+def _with_own_stages(graph: ModelGraph, job: Job) -> ModelGraph:
+    """Settle what passes between stages. A `pipelining_fn` replaces the forward that the trace read."""
+    if not ((spec := spec_of(job)) and spec.pipelining_fn):
+        carried_bytes = graph.carried_tokens * graph.hidden_size * graph.element_bytes
+        return replace(graph, carried_bytes_per_token=-(-carried_bytes // job.training.seq_len))
+    reason = "its forward counts positions, and its pipelining_fn replaces that forward"
+    refused = {"cp": reason} if graph.embedding.position_reads else {}
+    return replace(graph, carried=(), carried_tokens=0, unsupported=refused | graph.unsupported)
 
 
 def _train_only_adapted(model: nn.Module, lora: LoraSection) -> list[str]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from autopar.verify.verification import verify
 from tests.helpers import job, tiny
 from tests.helpers.ranks import cpu_job, errors_of, mismatches
 
@@ -30,7 +31,6 @@ def whole_rows(config):
 
 
 CASES = {
-    "sizes from the input": lambda: gpt("nano", tp=2, recompute="full", **GATHER),
     "a head for each rank": lambda: gpt("unbound", tp=4, sequence_parallel=False),
     "scores by hand": lambda: gpt("by_head", tp=2, pp=2),
     "a sliced rotary table": lambda: gpt("grouped", tp=2, recompute="selective", **GATHER),
@@ -39,7 +39,6 @@ CASES = {
     "linears in the layer": lambda: gpt("inline", tp=2, **ULYSSES),
     "positions in a pipeline": lambda: gpt("grouped", pp=2, **GATHER),
     "adapters in the layer": lambda: gpt("inline", tp=2, dp=2, training={"lora": {"rank": 4}}),
-    "diffusion, tp and pp": lambda: diffusion(tp=2, pp=2, recompute="full"),
     "diffusion, dp and two stages a rank": lambda: diffusion(dp=2, pp=2, pp_schedule="zbv"),
     "masked tokens": lambda: whole_rows(tiny("bert", **QUIET_BERT)),
     "encoder and decoder": lambda: whole_rows(tiny("t5", dropout_rate=0.0, decoder_start_token_id=0)),
@@ -57,3 +56,13 @@ def errors():
 @pytest.mark.parametrize("case", CASES)
 def test_a_plan_matches_one_process(errors, case):
     assert mismatches(errors[case]) == {}
+
+
+def test_a_gpt_with_dropout_is_verified_under_tp_and_cp():
+    found = verify(own_job("gpt", {"dropout": 0.1}, tp=2, recompute="full", **GATHER))
+    assert found.ok and found.gradients > 20
+
+
+def test_a_diffusion_transformer_is_verified_under_tp_and_pp():
+    found = verify(diffusion(tp=2, pp=2, recompute="full"))
+    assert found.ok and found.gradients > 60
