@@ -19,6 +19,7 @@ from autopar.config.job import Job, folder_of
 from autopar.config.launcher import is_launched
 from autopar.config.loading import with_values
 from autopar.errors import AutoparError, InputError
+from autopar.launch.shortage import kills_for_memory
 from autopar.launch.starting import run_ranks
 from autopar.launch.watchdog import ROLL_CALL_S, SLOW_PHASE, collective_timeout_s
 from autopar.measuring import timed_run
@@ -76,7 +77,7 @@ def run_timed(job: Job, steps: int, launcher: list[str] | None = None) -> Measur
     most_s = _START_S + timeout_s * (SLOW_PHASE * slow_phases + steps) + 4 * ROLL_CALL_S
     with _run_folder(job, is_shared=bool(launcher)) as folder:
         write_atomically(folder / timed_run.JOB_FILE, json.dumps(with_values(job, _SYNTHETIC).to_dict()))
-        kills, status, reason = _kills_for_memory(), "crash", "the ranks ended without a result"
+        kills, status, reason = kills_for_memory(), "crash", "the ranks ended without a result"
         try:
             with _deadline(most_s):
                 if launcher:
@@ -92,7 +93,7 @@ def run_timed(job: Job, steps: int, launcher: list[str] | None = None) -> Measur
             reason = str(error)
             if re.search(r"ended by SIG(TERM|INT|HUP)|starts and watches the ranks", reason):
                 raise  # someone stopped the run
-            if "SIGKILL" in reason and _kills_for_memory() > kills:
+            if "SIGKILL" in reason and kills_for_memory() > kills:
                 status = "oom"
         return _outcome(folder, status, reason)
 
@@ -189,11 +190,3 @@ def _deadline(seconds: float) -> Iterator[None]:
             yield
         finally:
             signal.alarm(0)
-
-
-def _kills_for_memory() -> int:
-    """Returns how many processes Linux's out-of-memory killer has ended."""
-    with suppress(OSError):
-        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(count[1])
-    return 0

@@ -7,7 +7,6 @@ Ranks report through files in a folder, which works under any launcher and outli
 
 import json
 import math
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -30,6 +29,7 @@ from autopar.data.patches import patches_of
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.hardware.figures import GIB
 from autopar.launch.local_rank import abort
+from autopar.launch.shortage import shortage_in
 from autopar.launch.starting import joined_group
 from autopar.launch.watchdog import Watchdog, collective_timeout_s
 from autopar.measuring.routing import Skew
@@ -45,7 +45,6 @@ from autopar.weights.ranks import by_first_rank
 
 WARM_UP_STEPS = PeakMemory.COUNTED_STEPS
 JOB_FILE, STARTED_FILE, RESULT_FILE = "job.json", "started", "result.json"
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|alloc_failed|bad_alloc", re.IGNORECASE)
 
 
 def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measurement:
@@ -141,7 +140,7 @@ def _noting_failure(folder: Path) -> Iterator[None]:
         yield
     except Exception as error:
         reason = f"rank {dist.get_rank()}: {one_line(error)}"
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        if shortage_in(error):
             _note_failure(folder, "oom", reason)
             # NCCL's own lack of memory would look to the watchdog like a lost peer.
             raise AutoparError(reason) from error
