@@ -68,7 +68,9 @@ def data_effects(job: Job, estimate: Estimate) -> DataEffects | None:
 
 def _packings(workload: Workload, lengths: Lengths) -> Iterator[dict[str, Any]]:
     """Packed sequences are full, so they may fit only at a shorter length or in a smaller micro-batch."""
-    if workload.job.data.packing or "cp" in workload.graph.unsupported:  # Such a model cannot be packed.
+    graph = workload.graph
+    counts_positions = any(kind.position_reads for kind in (graph.embedding, *graph.layer_types))
+    if workload.job.data.packing or "cp" in graph.unsupported or counts_positions:  # These cannot be packed.
         return
     seq_len, can_shrink = workload.seq_len, plan_of(workload).micro_batch_size > 1
     while seq_len >= lengths.values[-1]:
