@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar.compat.fake_tensors import FakeTensor, FakeTensorMode, fake_group, without_modes
-from autopar.compat.pytorch import GROUPED_MATMUL, READ_VALUE
+from autopar.compat.pytorch import GROUPED_MATMUL, READ_VALUE, tree_leaves
 from autopar.config.job import Job
 from autopar.measuring.routing import routed_experts, runner_of
 from autopar.models import experts
@@ -37,7 +37,7 @@ def peak_bytes(job: Job, blueprint: Blueprint, rank: int) -> int:
         for tensor in (
             item
             for part in prepared.micro_batches
-            for item in vars(part).values()
+            for item in tree_leaves(vars(part))
             if isinstance(item, Tensor)
         ):
             tensors.count(tensor.untyped_storage())
