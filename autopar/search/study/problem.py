@@ -40,7 +40,8 @@ def identity(workload: Workload) -> dict[str, Any]:
         "training.seq_len": job.training.seq_len,
         "training.global_batch_size": job.training.global_batch_size,
         "training.precision": job.training.precision,
-        # The default is left out, so that studies from before this key keep their names.
+        # These defaults are left out, so that studies from before their keys keep their names.
+        **({"training.reference_model": True} if job.training.reference_model else {}),
         **({} if frozen == "auto" else {"training.dtypes.frozen_weights": frozen}),
         "optimizer.name": job.optimizer.name,
     }
