@@ -72,7 +72,9 @@ def fingerprint(graph: ModelGraph) -> str:
     shapes = {
         name: (
             [(p.name, p.shape, p.trainable, p.tied_to) for p in layer_type.parameters],
-            [(block.heads, block.kv_heads, block.top_k) for block in layer_type.blocks],
+            [(block.heads, block.kv_heads, block.top_k) for block in layer_type.blocks]
+            if layer_type.named_block_counts is None
+            else layer_type.named_block_counts,
             [(op.core.window, op.core.chunk, op.core.dropout) for op in layer_type.ops if op.core],
         )
         for name, layer_type in layer_types.items()

@@ -248,7 +248,9 @@ def _layer_type(
     layer = tracer.layers[path]
     events = [event for event in traces[0].recorder.events if event.part == path] if traces else []
     blocks = find_blocks(layer, path, events) if section != "tower" else []
+    named_counts = None
     if section != "tower" and not is_transformers(tracer.model):
+        named_counts = tuple((block.heads, block.kv_heads, block.top_k) for block in blocks)
         blocks = with_flow_blocks(blocks, path, tracer, traces, placements.is_stated)
     blocks = placements.blocks(path, blocks) if section != "tower" else []
     blocks = [structure.confirmed(block, path, tracer, traces[0]) for block in blocks]
@@ -260,7 +262,8 @@ def _layer_type(
     ops, saved = profile(part, traces) if traces else ((), ())
     lengths = [call.tuple_length for trace in traces[:1] for call in trace.layer_calls if call.path == path]
     reads = position_reads(traces[0], path) if section != "tower" else ()
-    return LayerType("", section, parameters, tuple(blocks), ops, saved, max(lengths, default=0), reads)
+    length = max(lengths, default=0)
+    return LayerType("", section, parameters, tuple(blocks), ops, saved, length, reads, named_counts)
 
 
 def _register(

@@ -119,6 +119,9 @@ class LayerType:
     saved: tuple[Saved, ...] = ()
     tuple_length: int = 0  # The length of the tuple that a layer returns, or 0 for a bare tensor.
     position_reads: tuple[PositionRead, ...] = ()  # The embedding has all those outside the layers.
+    # Where the data flow was read too, the heads, KV heads and top k of the blocks that names alone give.
+    # A study is named after these, so that a better reading of the flow keeps its name.
+    named_block_counts: tuple[tuple[int, int, int], ...] | None = None
 
     @property
     def size(self) -> int:

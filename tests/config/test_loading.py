@@ -46,7 +46,7 @@ def test_spellings(key, text, expected):
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("training.seq_length=4", ["unknown key training.seq_length", "did you mean seq_len"]),
+        ("training.seq_length=4", ["unknown key training.seq_length", "calls it training.seq_len"]),
         ("training.tp_size=2", ["did you mean accelerator.tp_size"]),
         ("accelerator.tp=2", ["did you mean tp_size"]),
         ("training.seq_len=0", ["training.seq_len is 0"]),

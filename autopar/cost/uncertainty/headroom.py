@@ -53,7 +53,7 @@ class Headroom:
         """The items as large as they are at this normal score of the errors' distribution."""
         errors = memory_errors(pricer)
         deviation, usual = errors.deviation(score), errors.deviation(0.0)
-        scales = [1 + weight * deviation for weight in errors.weights]
+        scales: list[Array] = [1 + weight * deviation for weight in errors.weights]
         # Routing does not depend on the other errors, so the two add as squares.
         weight = errors.weights[1]
         apart = np.sign(score) * np.hypot(weight * (deviation - usual), ROUTING_SPREAD * score)
