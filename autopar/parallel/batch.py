@@ -20,7 +20,14 @@ from autopar.parallel.blueprint import Blueprint
 from autopar.parallel.images import IMAGE_KEYS, IMAGE_TOKEN_KEYS, IS_IMAGE, BatchImages, Images, refuse_images
 from autopar.parallel.labelled import check_labelled, without_labels
 from autopar.parallel.mesh import Mesh
-from autopar.parallel.rows import Deal, count_micro_batches, deal_rows, is_column, select_rows
+from autopar.parallel.rows import (
+    Deal,
+    check_ranks_agree,
+    count_micro_batches,
+    deal_rows,
+    is_column,
+    select_rows,
+)
 from autopar.plan.padding import Padding, pads_to_longest_row
 from autopar.plan.plan import Plan
 
@@ -84,6 +91,7 @@ class BatchSplitter:
             for name, parameter in inspect.signature(skeleton.forward).parameters.items()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
+        self.compares_ranks = True  # `train` makes its own batches, and saves the wait for the device.
         self.takes_images = takes_images(job)
         self.token_keys = TOKEN_KEYS + IMAGE_TOKEN_KEYS * self.takes_images
         if (spec := spec_of(job)) and (example_inputs_fn := spec.example_inputs_fn):
@@ -102,6 +110,8 @@ class BatchSplitter:
             check_labelled(
                 batch, self.arguments, self.blueprint.vocab_size, self.training.seq_len, has_own_loss
             )
+        if self.compares_ranks:
+            check_ranks_agree(batch, mesh)
         deal = deal_rows(batch, rows, mesh, unit=unit, usual=-1 if has_own_loss else whole // plan.dp_size)
         size, count = plan.micro_batch_size, count_micro_batches(deal.most, plan, whole)
         parts = [deal.own[index * size : (index + 1) * size] for index in range(count)]

@@ -29,6 +29,19 @@ class SharedGradients:
         ]
         self.tied = {name: [ref for ref in refs if ref.name == name] for name in sorted(tied_names)}
 
+    def mirror_tied(self) -> None:
+        """Makes the head's copy of a tied weight equal to the embedding's, where one rank holds both.
+
+        That is so under a V-shaped schedule. A user's loop then sees and updates only the embedding's.
+        """
+        for copies in (copies for copies in self.tied.values() if len(copies) == 2):
+            first, second = (ref.tensor for ref in copies)
+            local_of(second).copy_(local_of(first))
+            second.requires_grad_(first.requires_grad)
+            second.grad = None
+            if first.grad is not None:
+                second.grad = first.grad.clone()
+
     def predivide(self) -> None:
         """Divides earlier calls' gradients by their number of copies, as they will be summed again."""
         if thawed := next((ref for ref in self.frozen if ref.tensor.requires_grad), None):

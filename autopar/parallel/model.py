@@ -34,6 +34,7 @@ class ParallelModel:
     def __init__(self, internals: ModelInternals, balancer: Balancer) -> None:
         self._internals, self._balancer = internals, balancer
         self._steps, self._tensors = Steps(internals, balancer), NamedTensors(internals)
+        self._is_training = True
 
     def __getattr__(self, name: str) -> NoReturn:
         """Explains itself to code that takes it for a module, as PyTorch's `get_state_dict` does."""
@@ -62,6 +63,15 @@ class ParallelModel:
         """The parameters of this rank's stages, for an optimizer."""
         return (parameter for _, parameter in self.named_parameters())
 
+    def train(self, mode: bool = True) -> "ParallelModel":
+        """Allow `forward_backward` again after `eval`."""
+        self._is_training = mode
+        return self
+
+    def eval(self) -> "ParallelModel":
+        """Refuse `forward_backward` until `train`. `evaluate` and `log_probs` have no dropout in any mode."""
+        return self.train(False)
+
     def forward_backward(
         self,
         batch: Mapping[str, Any],
@@ -77,6 +87,11 @@ class ParallelModel:
         loss is the mean of `loss_fn` over each run of that many rows, and one pass is enough if a micro-batch
         holds whole groups. For a model without token ids, the first argument is the model's output.
         """
+        if not self._is_training:
+            raise InputError(
+                "forward_backward runs with dropout, so it cannot follow eval(); call train() first. "
+                "To train without dropout, set the model's rates to 0"
+            )
         return self._steps.forward_backward(batch, loss_fn, group_size, loss_scale)
 
     def evaluate(
@@ -108,7 +123,7 @@ class ParallelModel:
         """Return the whole model's gradient norm, and scale the gradients down to `max_norm` if it is set."""
         norm = float(gradient_norm(self._internals.shards, self._internals.mesh))
         if max_norm and self._internals.spec and self._internals.spec.clip_grad_fn:
-            shards = [shard.tensor for shard, _ in self._tensors.parameters]
+            shards = [each.tensor for each in self._internals.shards if isinstance(each.tensor, nn.Parameter)]
             own = self._internals.spec.clip_grad_fn(shards, max_norm)
             return norm if own is None else float(own.full_tensor() if hasattr(own, "full_tensor") else own)
         if max_norm and norm + 1e-6 > max_norm:

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from autopar.compat.pytorch import tree_leaves
 from autopar.errors import InputError
 from autopar.options.parallelism import LOOPED
 from autopar.parallel.mesh import Mesh
 from autopar.plan.plan import Plan
+
+_SAMPLES = 256  # Of each floating-point tensor, for the comparison between ranks.
+_ROUNDING = 0.05  # Of a sample's largest value. Ranks may have computed it in 16 bits, by different kernels.
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,9 @@ def deal_rows(batch: Mapping[str, Any], rows: int, mesh: Mesh, *, unit: int = 1,
     counts = _of_each_dp_rank(rows, mesh)
     if not sum(counts):
         raise InputError("the batch has no rows")
+    values = [batch[key] for key in sorted(batch)]
     is_whole = mesh.dp.size == 1 or (
-        set(counts) == {rows} and rows != usual and len(set(_of_each_dp_rank(_checksum(batch), mesh))) == 1
+        set(counts) == {rows} and rows != usual and len(set(_of_each_dp_rank(_checksum(values), mesh))) == 1
     )
     if uneven := [count for count in counts if count % unit]:
         raise InputError(f"the batch has {uneven[0]} rows, which is no multiple of group_size, {unit}")
@@ -45,6 +51,25 @@ def deal_rows(batch: Mapping[str, Any], rows: int, mesh: Mesh, *, unit: int = 1,
     start = sum(counts[: mesh.dp.rank])
     own = range(start, start + counts[mesh.dp.rank])
     return Deal(own, sum(counts), max(counts), range(rows) if is_whole else own, is_whole)
+
+
+def check_ranks_agree(batch: Mapping[str, Any], mesh: Mesh) -> None:
+    """Refuses a batch that differs between the tp, cp or pp ranks that run the same rows. Collective.
+
+    Each would compute its part of the model on other data, and the gradients would be those of no batch.
+    """
+    if mesh.dp.size == mesh.world.size:
+        return
+    own = _fingerprint(batch).to(mesh.device)
+    extremes = torch.stack([own, -own])
+    for axis in (mesh.tp, mesh.cp, mesh.pp):
+        extremes = axis.all_reduce_no_grad(extremes, dist.ReduceOp.MAX)
+    if mesh.dp.all_reduce_no_grad(extremes.sum(0).max(), dist.ReduceOp.MAX) > _ROUNDING:
+        raise InputError(
+            "ranks with the same dp_rank were given different batches, but they run the same rows together. "
+            "Seed any shuffling and noise alike on them, and split the data by dp_rank and dp_size, "
+            "not by the process's rank"
+        )
 
 
 def count_micro_batches(rows: int, plan: Plan, global_batch_size: int) -> int:
@@ -84,10 +109,29 @@ def _of_each_dp_rank(number: int, mesh: Mesh) -> list[int]:
     return mesh.dp.all_reduce_no_grad(numbers).tolist()
 
 
-def _checksum(batch: Mapping[str, Any]) -> int:
+def _fingerprint(batch: Mapping[str, Any]) -> Tensor:
+    """Returns a sample of the floating-point tensors, and last a checksum of the others and of all shapes."""
+    leaves = tree_leaves([batch[key] for key in sorted(batch)])
+    tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor) and leaf.numel()]
+    exact = [torch.tensor([size for tensor in tensors for size in tensor.shape], device="cpu")]
+    # Fixed strides could meet only one column. Multiples of the golden ratio spread over any shape.
+    places = torch.arange(_SAMPLES, dtype=torch.float64, device="cpu") * (5**0.5 - 1) / 2 % 1
+    samples = torch.zeros_like(places)
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            picked = (places * tensor.numel()).long().to(tensor.device)
+            sample = tensor.flatten()[picked].cpu().double().nan_to_num(0, 0, 0)
+            samples += sample / (float(sample.abs().max()) or 1)
+        else:
+            exact.append(tensor)
+    return torch.cat([samples, samples.new_tensor([_checksum(exact)])])
+
+
+def _checksum(values: list[Any]) -> int:
     checksum = 0
-    for _, value in sorted(batch.items(), key=lambda item: item[0]):
+    for value in values:
         if isinstance(value, Tensor) and value.numel():
-            flat = value.detach().cpu().contiguous().view(-1)
+            # One element counts as contiguous with any stride, which a view as bytes refuses.
+            flat = value.detach().cpu().contiguous().as_strided((value.numel(),), (1,))
             checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
     return checksum

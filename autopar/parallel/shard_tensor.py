@@ -110,11 +110,14 @@ class ShardTensor(WrapperTensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardTensor({self.shard.name}, shape={list(self.shape)}, local={self.to_local()})"
 
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if self.ndim else format(self.item(), spec)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardTensor":
         return self.holding(self.to_local().clone())
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        refuse_pickling(self.shard.name, protocol)
+        refuse_pickling(self.shard.name)
 
     # These three methods are how `torch.distributed.checkpoint` finds the parts of a tensor.
 
@@ -203,10 +206,11 @@ class ShardParameter(ShardTensor):
         return self
 
 
-def refuse_pickling(name: str, protocol: Any) -> NoReturn:
+def refuse_pickling(name: str) -> NoReturn:
     raise InputError(
         f"a rank holds only a part of the model, so saving its {name} would lose the rest. On every rank, "
-        "call save_checkpoint(folder, optimizer), or state_dict(full=True) and then save rank 0's"
+        "call save_checkpoint(folder, optimizer), or state_dict(full=True) and then save rank 0's. Save "
+        "tensors of your own, such as an average of the weights, with torch.distributed.checkpoint"
     )
 
 

@@ -39,14 +39,13 @@ class RuntimeState:
 
     def seed_alike(self, row: int) -> None:
         """Seeds the host's and the device's generators from the step and a row, the same under any plan."""
-        seed = hash((self.seed, self.step, row)) % 2**63
-        torch.default_generator.manual_seed(seed)
-        self._seed_with(seed)
+        self._seed_with(hash((self.seed, self.step, row)) % 2**63)
 
     def _seed_with(self, seed: int) -> None:
-        device = self.mesh.device
-        is_cpu = device.type == "cpu"
-        (torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]).manual_seed(seed)
+        # A forward on a GPU may draw on the host too, as in `torch.rand(rows).to(device)`.
+        torch.default_generator.manual_seed(seed)
+        if (device := self.mesh.device).type != "cpu":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
 
     def seed_of(self, site: int | tuple[int, ...], *, is_tp_shard: bool, is_cp_shard: bool = True) -> int:
         cp, tp = self.mesh.cp.rank if is_cp_shard else 0, self.mesh.tp.rank + 1 if is_tp_shard else 0

@@ -1,5 +1,7 @@
 """The model's tensors as a user's loop sees them: as parameters, and in a state dict."""
 
+import copyreg
+import pickle
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,6 +19,8 @@ from autopar.weights.gather import gather_whole
 from autopar.weights.ranks import from_first_rank, on_every_rank
 from autopar.weights.shards import Shard, local_of
 
+_guarded_meshes: set[int] = set()  # Their hashes, as a mesh would keep its process groups alive.
+
 
 class NamedTensors:
     """Under data parallelism alone they are FSDP2's DTensors, and otherwise `ShardTensor`s."""
@@ -30,15 +34,16 @@ class NamedTensors:
         """Each parameter's shard, with the tensor that the user gets for it."""
         return [
             (shard, self._shown(ref, shard, shard.tensor, ShardParameter))
-            for ref, shard in zip(self._internals.refs, self._internals.shards, strict=True)
+            for shard, ref in self._first_copies.items()
             if isinstance(shard.tensor, nn.Parameter)
         ]
 
     def state_dict(self) -> dict[str, Tensor]:
-        refs = dict(zip(self._internals.shards, self._internals.refs, strict=True))
+        refs = self._first_copies
         return {
             name: self._shown(refs[shard], replace(shard, name=name), shard.tensor.detach(), ShardTensor)
             for shard in self._internals.persistent_shards()
+            if shard in refs
             for name in self._names_of(shard.name)
         }
 
@@ -81,6 +86,14 @@ class NamedTensors:
         return sources
 
     @cached_property
+    def _first_copies(self) -> dict[Shard, ParameterRef]:
+        """Two stages of a rank may hold a tied weight. It is shown once, as a dict by name keeps one."""
+        by_name: dict[str, tuple[Shard, ParameterRef]] = {}
+        for shard, ref in zip(self._internals.shards, self._internals.refs, strict=True):
+            by_name.setdefault(shard.name, (shard, ref))
+        return dict(by_name.values())
+
+    @cached_property
     def _tied(self) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
         for name, first in first_names(self._internals.skeleton).items():
@@ -94,11 +107,20 @@ class NamedTensors:
         mesh = self._internals.mesh
         if self._is_wrapped or ref.is_nf4:
             return wrapper(shard, Spread(mesh, ref.is_split, ref.is_first_in_stage(mesh)))
-        if (
-            ref.is_split
-        ):  # A DTensor would otherwise let `torch.save` write one rank's part as if it were all.
-            vars(tensor)["__reduce_ex__"] = partial(refuse_pickling, shard.name)
+        if isinstance(tensor, DTensor) and ref.is_split:
+            _guarded_meshes.add(hash(tensor.device_mesh))
+            copyreg.pickle(DTensor, _reduce_unless_split)
         return tensor
+
+
+def _reduce_unless_split(tensor: DTensor) -> Any:
+    """Keeps `torch.save` from writing one rank's part of a DTensor as if it were all of it.
+
+    Its mesh tells whether it comes from a plan's parameters, as optimizer states and averages do.
+    """
+    if hash(tensor.device_mesh) in _guarded_meshes and not all(p.is_replicate() for p in tensor.placements):
+        refuse_pickling(f"tensor of shape {list(tensor.shape)}")
+    return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
 def _check_wholes(state: Mapping[str, Tensor]) -> None:

@@ -121,11 +121,13 @@ class Steps:
         return results.gathered(recorder.by_rows, split.deal)
 
     def _forward(self, split: SplitBatch) -> list[Tensor]:
+        self._shared.mirror_tied()
         return forward_only(self.internals.stages, split.micro_batches, self._boundary(split.micro_batches))
 
     def _run(self, split: SplitBatch, scale: Tensor) -> list[Tensor]:
         """Runs forward and backward, and returns each micro-batch's objective, which `scale` multiplies."""
         self.balancer.loss.zero_()
+        self._shared.mirror_tied()
         self._shared.predivide()
         if self.mesh.pp.size == 1:
             losses = Accumulation(self.internals.stages[0]).run(split.micro_batches, scale)

@@ -32,6 +32,7 @@ class TrainingState:
                 "training.reference_model is for a loop of your own, and these steps would not run it; "
                 "set it to false here, or see examples/dpo.py"
             )
+        internals_of(model).splitter.compares_ranks = False
         self.model, self.optimizer, self.scaler = model, Optimizer(job, model), LossScaler(job)
         self.scales_loss = job.training.precision == "fp16"
         self._max_grad_norm, self._is_pretrained = job.training.max_grad_norm, is_pretrained

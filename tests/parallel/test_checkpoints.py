@@ -83,7 +83,12 @@ def usual_calls(folder, family, plan):
         get_state_dict(model, optimizer)
     model.forward_backward(batch_of(job))
     plain_backward(plain, batch_of(job))
+    average = {name: 0.9 * weight.detach() for name, weight in model.named_parameters()}
+    with pytest.raises(autopar.InputError, match="would lose the rest"):
+        model.save_checkpoint(folder / "own", extra=average)
     if "pp" in plan:
+        name, weight = next(model.named_parameters())
+        assert f"{weight.grad.norm():.3f}" == f"{plain.get_parameter(name).grad.norm():.3f}"
         with pytest.raises(autopar.InputError, match="clip_grad_norm"):
             clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
@@ -93,6 +98,8 @@ def usual_calls(folder, family, plan):
     norm = clip_grad_norm_(model.parameters(), 0.1)
     assert float(norm) == pytest.approx(float(clip_grad_norm_(plain.parameters(), 0.1)), rel=1e-5)
     optimizer.step()
+    with pytest.raises(autopar.InputError, match="would lose the rest"):
+        torch.save(optimizer.state_dict(), io.BytesIO())
     torch.optim.SGD(plain.parameters(), 0.1).step()
     assert_holds(model, plain)
 
@@ -130,6 +137,26 @@ def writes_reach_the_shards(folder):
             weight.data[1:][-3:].zero_()
             weight.data.add_(torch.arange(weight.shape[-1]))
     assert_holds(model, plain)
+
+
+def a_rank_with_both_ends_shows_a_tied_weight_once(folder):
+    job = cpu_job("llama", config={"tie_word_embeddings": True}, pp=2, pp_schedule="zbv")
+    plain = probe_model(job)
+    model = autopar.parallelize(job, plain)
+    optimizers = [torch.optim.SGD(dict(each.named_parameters()).values(), 0.1) for each in (model, plain)]
+    for step in range(3):
+        for batch in (batch_of(job, step), batch_of(job, step + 1)):
+            assert model.forward_backward(batch) == pytest.approx(plain_backward(plain, batch), rel=1e-5)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=bool(step))
+    assert_holds(model, plain)
+    loss = model.evaluate(batch)
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    scramble(model)
+    assert model.evaluate(batch) != loss
+    dcp.load(model.state_dict(), checkpoint_id=folder)
+    assert model.evaluate(batch) == loss
 
 
 def steps_of(model, optimizer, job, steps):
@@ -211,6 +238,7 @@ CHECKS = {
         check.__name__: (check,)
         for check in (
             writes_reach_the_shards,
+            a_rank_with_both_ends_shows_a_tied_weight_once,
             resumes_under_other_plans,
             a_failed_save_keeps_the_last,
             quantized,

@@ -51,6 +51,7 @@ def train_on_rank(case, job):
         optimizer.step()
         optimizer.zero_grad()
         model.update_router_biases()
+    model.log_probs(batches[0])  # Any pass updates a rank's second copy of a tied weight.
     pieces = [
         (s.name, whole, s.local[own].clone()) for s in internals_of(model).shards for whole, own in s.boxes()
     ]
@@ -127,6 +128,27 @@ def test_a_batch_that_cannot_be_carried_is_refused():
     }
     (messages,) = run_ranks(unsupported_of, 1, cpu_job("llama"), list(batches.values()))
     assert [words for words, message in zip(batches, messages, strict=True) if words not in message] == []
+
+
+def pass_batches_that_differ():
+    rank, ids = torch.distributed.get_rank(), torch.ones(4, 32, dtype=torch.long)
+    noise, own_noise = (torch.randn(4, 32, generator=torch.Generator().manual_seed(n)) for n in (9, rank))
+    options = {"loss_fn": lambda log_probs, batch: (log_probs * batch["noise"]).mean()}
+    for axis in ("tp", "cp", "pp"):
+        model = autopar.parallelize(cpu_job("llama", **{axis: 2}))
+        for batch in ({"input_ids": ids + rank}, {"input_ids": ids[rank:]}, {"noise": own_noise}):
+            with pytest.raises(autopar.InputError, match="were given different batches"):
+                model.forward_backward({"input_ids": ids} | batch, **options)
+        rounded = {"input_ids": ids, "noise": noise.bfloat16().float() if rank else noise}
+        with pytest.raises(autopar.InputError, match=r"call train\(\) first"):
+            model.eval().forward_backward(rounded, **options)
+        assert math.isfinite(model.train().forward_backward(rounded, **options))
+    last = {"input_ids": ids[:1], "noise": noise[:1, 0]}  # A column of one row keeps its matrix's stride.
+    assert math.isfinite(autopar.parallelize(cpu_job("llama", dp=2)).forward_backward(last, **options))
+
+
+def test_ranks_that_run_the_same_rows_must_be_given_the_same_batch():
+    run_ranks(pass_batches_that_differ, 2, timeout_s=120)
 
 
 def test_the_wrong_number_of_ranks_is_refused():
