@@ -9,6 +9,7 @@ A keeper must not start CUDA, so it imports neither Transformers nor anything th
 import pickle
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -19,7 +20,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from autopar.config.launcher import export_torch_variables, launched_as, number_in
+from autopar.config.launcher import export_torch_variables, launched_as
 from autopar.errors import AutoparError, InputError
 from autopar.launch.local_rank import Failure, loads, run_kept_rank
 from autopar.launch.shortage import ShortageError
@@ -70,7 +71,7 @@ class _Keeper:
     def __init__(self) -> None:
         self._unsent: list[int] = []
         self._store: dist.Store | None = None
-        self._start = self._attempts = 0
+        self._prefix, self._attempts = "", 0
 
     def pass_on(self, number: int) -> None:
         self._unsent.append(number)
@@ -111,9 +112,31 @@ class _Keeper:
         if self._store is None:
             export_torch_variables()
             with joining_errors():
-                self._store = open_store(timedelta(seconds=timeout_s))
-                self._start = (self._store.add("autopar/keepers", 1) - 1) // number_in("WORLD_SIZE")
-        return self._store, f"autopar/start-{self._start}"
+                store = open_store(timedelta(seconds=timeout_s))
+                self._store, self._prefix = store, fresh_prefix(store, *launched_as(), timeout_s)
+        return self._store, self._prefix
+
+
+def fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout_s: float) -> str:
+    """Agrees with the other keepers on a prefix that no earlier start has used.
+
+    torchrun's store outlives a restart, and any number of the earlier keepers may have reached it. So each
+    keeper draws a ticket, and rank 0 answers every ticket until all its peers have taken their answer.
+    """
+    if rank != 0:
+        prefix = store.get(f"autopar/ticket-{store.add('autopar/tickets', 1)}").decode()
+        store.add(f"{prefix}/keepers", 1)
+        return prefix
+    prefix, answered, deadline = f"autopar/{uuid.uuid4().hex}", 0, time.monotonic() + timeout_s
+    while (joined := 1 + store.add(f"{prefix}/keepers", 0)) < world_size:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"only {joined} ranks came in {timeout_s:g} s")
+        drawn = store.add("autopar/tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"autopar/ticket-{ticket}", prefix)
+        answered = drawn
+        time.sleep(_TICK_S)
+    return prefix
 
 
 class _Listener:
