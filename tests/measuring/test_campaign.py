@@ -14,6 +14,7 @@ from autopar.search.study.measurements import Measurement, plan_key
 from autopar.search.study.stored import StoredStudy, stored_plan
 from tests.helpers import job_tree
 from tests.helpers.commands import run_command
+from tests.search.test_risk import tight
 
 pytestmark = pytest.mark.filterwarnings("ignore::autopar.search.study.learning.LearnedWarning")
 
@@ -123,3 +124,21 @@ def test_a_campaign_that_was_killed_runs_what_an_unbroken_one_does_and_ends_on_i
     assert found.is_complete and campaign("killed", [2])[0] == ran
     chosen = stored_plan(job, None, str(tmp_path / "unbroken"), 1)
     assert chosen.measurement.step_time_s == min(plan.measurement.step_time_s for plan in found.plans)
+
+
+@pytest.mark.parametrize("status", ["ok", "oom"])
+def test_the_riskier_plan_is_run_after_the_winner_and_chosen_only_if_it_ran(tmp_path, status):
+    job, storage, ran = tight(14), str(tmp_path), []
+
+    def run(plan):
+        ran.append(plan)
+        if len(ran) == 2 and status == "oom":
+            return Measurement(status="oom", reason="planted")
+        # No peak is given, so that the chance of the riskier plan stays below what the job asks for.
+        return Measurement(status="ok", step_time_s=autopar.estimate(plan).step_time_s)
+
+    first = autopar.search(job, storage=storage, top=1)
+    measure(job, run, Budget(top=1, runs=2), tmp_path / "c.yaml", storage=storage)
+    winner, riskier = (plan_key(plan.job) for plan in (first.plans[0], first.riskier))
+    assert [plan_key(plan) for plan in ran] == [winner, riskier]
+    assert plan_key(stored_plan(job, None, storage, 1).job) == (riskier if status == "ok" else winner)
