@@ -45,5 +45,10 @@ def with_fixed(job: Job, overrides: Iterable[str]) -> Job:
     """Marks the keys of `--set` as the user's, even where one repeats the search's value."""
     named = [f"{text.partition('=')[0].strip()}." for text in overrides]
     chosen = job.search.chosen or {}
-    kept = {key: value for key, value in chosen.items() if not any(n.startswith(f"{key}.") for n in named)}
+
+    def is_named(key: str) -> bool:
+        """By itself, by a part of its value, or by the section that holds it."""
+        return any(name.startswith(f"{key}.") or key.startswith(name) for name in named)
+
+    kept = {key: value for key, value in chosen.items() if not is_named(key)}
     return job if kept == chosen else with_values(job, {"search.chosen": kept})

@@ -12,7 +12,7 @@ from autopar.graph.cache import digest
 from autopar.launch.shortage import Cause
 from autopar.plan.workload import workload_of
 from autopar.search.study.measurements import plan_key
-from autopar.search.study.problem import identity
+from autopar.search.study.problem import identity, run_settings
 
 HISTORY_FILE = "out-of-memory.json"
 HISTORY_FORMAT_VERSION = 1
@@ -57,4 +57,4 @@ def _key(job: Job) -> str:
     """It changes with the plan and with what sets its memory, but not with the steps or the rate."""
     workload = workload_of(job)
     rows = [job.data.packing, Path(job.data.path or job.data.dataset or "").name]
-    return digest([identity(workload), plan_key(job), rows])[:16]
+    return digest([identity(workload) | run_settings(workload), plan_key(job), rows])[:16]

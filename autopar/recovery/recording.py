@@ -113,7 +113,7 @@ def _add(job: Job, measurement: Measurement) -> None:
         nodes = max(about["identity"]["cluster.nodes"], job.cluster.nodes)
         check_same_problem(name, about, identity(workload) | {"cluster.nodes": nodes})
         lengths = workload.lengths.fingerprint if workload.lengths else None
-        Measurements(family, about, workload.lengths).add(job, replace(measurement, lengths=lengths))
+        Measurements(family, about, workload).add(job, replace(measurement, lengths=lengths))
 
 
 def _warn(job: Job, cause: str) -> None:

@@ -9,7 +9,7 @@ from autopar.codegen.spec import as_launched
 from autopar.config.job import Job, without_file_name
 from autopar.config.loading import job_text, with_values
 from autopar.config.outputs import Output
-from autopar.cost.estimate import price
+from autopar.cost.estimate import Estimate, price
 from autopar.errors import AutoparError, AutoparWarning, InputError, NoPlanFitsError
 from autopar.hardware.catalog import catalog_name
 from autopar.launch.shortage import ShortageError
@@ -40,7 +40,8 @@ def first_plan(job: Job, checks_memory: bool) -> Job:
     if not history.path.is_file():
         return job
     while (entry := history.of(launched := as_launched(job))) and entry not in tried:
-        if entry.cause == "estimate" and not checks_memory:
+        # Only a price spoke against such a plan, and a calibration or a margin may have changed that since.
+        if entry.cause == "estimate" and (not checks_memory or _price(launched).fits):
             break
         tried.append(entry)
         earlier = f"at an earlier start, as {history.path} records, {entry.reason}"
@@ -134,7 +135,7 @@ def _step_down(job: Job, shortage: ShortageError, history: History, is_first: bo
             raise _NoWayDownError(_advice(search.keys_to_free()))
     if shortage.cause != "taken":
         history.add(job, _given_up(job, shortage, safer))
-    old, new = (price(workload, plan_of(workload)) for workload in map(workload_of, (job, safer)))
+    old, new = _price(job), _price(safer)
     say(
         f"Stepping down, because {shortage}\n"
         f"  from {describe_plan(job)} ({old.peak_memory_gib:.4g} GiB, {old.step_time_s:.3g} s a step)\n"
@@ -142,6 +143,11 @@ def _step_down(job: Job, shortage: ShortageError, history: History, is_first: bo
         f"The new plan is in {_write(safer)}"
     )
     return without_file_name(safer)
+
+
+def _price(job: Job) -> Estimate:
+    workload = workload_of(job)
+    return price(workload, plan_of(workload))
 
 
 def _advice(keys: list[str]) -> str:

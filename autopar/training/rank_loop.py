@@ -28,7 +28,7 @@ from autopar.training.identity import Identity
 from autopar.training.manifest import Manifest
 from autopar.training.memory import PeakMemory
 from autopar.training.output import CHECKPOINTS, FINAL, check_steps, claimed, is_finished, output_folder
-from autopar.training.room import check_cpu_limit, check_free_memory, naming_shortages
+from autopar.training.room import check_cpu_limit, check_free_memory, naming_shortages, why_not_as_priced
 from autopar.training.state import TrainingState, restored_names
 from autopar.training.stopping import CtrlCError, stop_signals
 from autopar.training.timing import Recorder, Timing
@@ -75,6 +75,8 @@ def _train(run: Prepared, requeues: bool, timing: Timing) -> AutoparError | None
         checkpoint = checkpoints.newest(run.identity)
         if run.checks_memory:
             check_free_memory(run.predicted)
+        if run.job.search.study and (reason := why_not_as_priced(run.predicted)):
+            timing.withhold(reason)
         state, start = _start(run, checkpoint), checkpoint.manifest.step if checkpoint else 0
         with stop_signals(folder) as signals:
             with closing(Feedback(folder, training, run.predicted, start)) as feedback:

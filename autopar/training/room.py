@@ -13,6 +13,7 @@ import torch
 from autopar.config.job import Job
 from autopar.cost.estimate import Estimate
 from autopar.errors import one_line
+from autopar.hardware.catalog import catalog_name
 from autopar.hardware.figures import GIB
 from autopar.launch.shortage import ShortageError, TooLargeError, shortage_in
 from autopar.launch.watchdog import Watchdog
@@ -36,6 +37,26 @@ def check_free_memory(predicted: Estimate) -> None:
             "taken",
             free_gib=free_gib,
         )
+
+
+def why_not_as_priced(predicted: Estimate) -> str | None:
+    """Says why this run's figures would mislead about the job's devices, if they would. Collective."""
+    if predicted.device == "cpu":
+        return None
+
+    def own_reason() -> str | None:
+        card, priced = catalog_name(torch.cuda.get_device_name()), catalog_name(predicted.device)
+        if card and priced and card != priced:
+            return f"rank {own_rank()} runs on {card}, and the job's device is {priced}"
+        if _is_taken(free_gib := _free_on_device() / GIB, predicted):
+            return f"rank {own_rank()} has only {free_gib:.4g} GiB of its device to itself"
+        return None
+
+    return next(filter(None, on_every_rank(own_reason)), None)
+
+
+def _is_taken(free_gib: float, predicted: Estimate) -> bool:
+    return 0 < free_gib < (1 - _TAKEN_SHARE) * predicted.usable_memory_gib
 
 
 def check_cpu_limit(job: Job, predicted: Estimate, peak_gib: float, step: int) -> None:
@@ -62,7 +83,7 @@ def naming_shortages(predicted: Estimate, watchdog: Watchdog) -> Iterator[None]:
         message = f"rank {own_rank()} ran out of memory in {watchdog.work} ({one_line(error)})"
         if cause == "device" and predicted.device != "cpu":
             free_gib = _free_on_device() / GIB
-            if 0 < free_gib < (1 - _TAKEN_SHARE) * predicted.usable_memory_gib:
+            if _is_taken(free_gib, predicted):
                 message += f", with only {free_gib:.4g} GiB of its device to itself"
                 raise ShortageError(message, "taken", free_gib=free_gib) from None
         raise ShortageError(message, cause) from None

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from autopar.config.job import Job
-from autopar.training.feedback import StepRecord
+from autopar.training.feedback import StepRecord, warn
 
 _TIMED_STEPS = 20  # A run is reported after this many, since it may be killed at any time.
 
@@ -22,6 +22,11 @@ class Timing:
         self._times_s: list[float] = []
         self._peak_gib = 0.0
         self._reported: tuple[int, float] = (0, 0.0)
+
+    def withhold(self, reason: str) -> None:
+        if self._recorder:
+            warn(f"this run's speed is not recorded in the study {self._job.search.study}: {reason}")
+        self._recorder = None
 
     def add(self, record: StepRecord) -> None:
         self._peak_gib = max(self._peak_gib, record.peak_memory_gib)

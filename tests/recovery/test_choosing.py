@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -21,7 +22,9 @@ from autopar.recovery.recording import StudyRecorder, with_study
 from autopar.recovery.stepping import MOST_STEPS_DOWN, first_plan, next_plan
 from autopar.search.study.measurements import Measurement
 from autopar.search.study.running import search
-from autopar.training.room import check_free_memory
+from autopar.training.feedback import StepRecord
+from autopar.training.room import check_free_memory, why_not_as_priced
+from autopar.training.timing import Timing
 from tests.helpers import save_job
 from tests.helpers.commands import run_command
 from tests.helpers.runs import run_job
@@ -76,6 +79,8 @@ def test_a_key_that_was_edited_or_set_is_the_user_s(plan):
     assert as_asked(plan).accelerator.tp_size == (1, 2)
     assert stated_options(as_asked(with_values(plan, {key: rows + 1})))[key] == rows + 1
     assert stated_options(as_asked(with_fixed(plan, [f"{key}={rows}"])))[key] == rows
+    section = stated_options(as_asked(with_fixed(plan, ["accelerator={...}"])))
+    assert section["accelerator.dp_size"] == plan.accelerator.dp_size and key not in section
 
 
 def test_a_plan_without_a_record_is_fixed_and_the_error_names_keys_that_are_enough(plan):
@@ -93,6 +98,13 @@ def test_a_recorded_successor_gives_way_to_a_key_that_is_fixed_later(plan):
     before, after = stated_options(plan), stated_options(next_plan(plan, FULL, 0))
     key = next(key for key in before if before[key] != after.get(key))
     assert stated_options(first_plan(with_fixed(plan, [f"{key}=x"]), True))[key] == before[key]
+
+
+def test_a_plan_that_was_only_priced_too_large_is_taken_once_it_is_priced_to_fit(plan):
+    tight = with_values(plan, {"cluster.memory_margin": 0.4})
+    safer = next_plan(tight, TooLargeError("not expected to fit", "estimate"), 0)
+    assert stated_options(first_plan(tight, True)) == stated_options(safer) != stated_options(plan)
+    assert first_plan(plan, True) == plan
 
 
 def test_what_ends_the_run_instead(plan, tmp_path):
@@ -137,6 +149,26 @@ def test_the_check_before_the_first_step_sees_what_is_free(plan):
     assert 0 < caught.value.free_gib * 2**30 < os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
 
 
+@pytest.mark.parametrize(
+    ("card", "free_gib", "reason"),
+    [
+        ("NVIDIA H100 80GB HBM3", 78, None),
+        ("NVIDIA A100-SXM4-80GB", 78, "runs on a100-sxm-80gb"),
+        ("NVIDIA H100 80GB HBM3", 50, "only 50 GiB of its device"),
+    ],
+)
+def test_a_run_on_another_card_or_a_shared_one_is_not_recorded(plan, monkeypatch, card, free_gib, reason):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_gib << 30, 80 << 30))
+    found, timing = why_not_as_priced(estimate(plan)), Timing(plan, recorder := Mock())
+    assert reason in found if reason else found is None
+    if found:
+        timing.withhold(found)
+    timing.add(Mock(StepRecord, peak_memory_gib=1.0, step_time_s=1.0, slowed=False))
+    timing.finish()
+    assert recorder.record_steps.called == (reason is None)
+
+
 def test_failed_allocations_are_told_from_other_errors():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(1 << 60, dtype=torch.uint8)
@@ -165,6 +197,7 @@ def test_a_killed_rank_counts_only_if_linux_has_just_killed_for_memory(monkeypat
             "postgresql://localhost/db?password=s3cret&sslmode=require",
             "postgresql://localhost/db?sslmode=require",
         ),
+        ("mssql+pyodbc:///?odbc_connect=UID%3Dme%3BPWD%3Ds3cret", "mssql+pyodbc:///"),
         ("sqlite:///a.db", "sqlite:///{here}/a.db"),
         (None, "{here}/studies"),
         ("memory", None),

@@ -94,6 +94,14 @@ def test_the_fit_is_made_once_for_each_set_of_runs(job, monkeypatch):
     assert fits == [1, 2]
 
 
+def test_a_run_with_other_settings_says_nothing_of_this_job(job):
+    lean = with_values(job, {"optimizer.name": "sgd"})
+    heavy, best = with_values(lean, {"optimizer.momentum": 0.9}), autopar.search(lean, top=1).plans[0]
+    record(heavy, with_values(best.job, {"optimizer.momentum": 0.9}), OOM)
+    assert autopar.search(lean, top=1).plans == [best]
+    assert StoredStudy(heavy, None, None).learned.failed == {plan_key(best.job)}
+
+
 def test_a_plan_that_crashed_is_never_listed(job):
     crashed = autopar.search(job, top=1).plans[0].job
     record(job, crashed, Measurement(status="crash", reason="planted"))

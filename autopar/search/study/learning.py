@@ -69,7 +69,7 @@ class Learned:
 
 def learn(workload: Workload, family: Family) -> Learned:
     """Applies the study's runs to the workload's job. A calibration file that the job names stands."""
-    job, entries = workload.job, latest_entries(family, workload.lengths)
+    job, entries = workload.job, latest_entries(family, workload)
     if not entries:
         return Learned(job, job)
     for member in filter(None, family.members().values()):

@@ -59,7 +59,7 @@ class Ledger:
         with self.watched():
             self.study = self.family.open_for(name, self._about)
             self._study_id = storage.get_study_id_from_name(name)
-            self.measurements = Measurements(self.family, self._about, frontier.workload.lengths)
+            self.measurements = Measurements(self.family, self._about, frontier.workload)
             self.sync()
             self._take_from_archives()
             self._enqueue_again()

@@ -10,17 +10,17 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.cost.estimate import price
-from autopar.data.lengths import Lengths
 from autopar.errors import InputError
 from autopar.graph.cache import digest
 from autopar.options import registered_options
 from autopar.plan.resolving import plan_of
-from autopar.plan.workload import workload_of
+from autopar.plan.workload import Workload, workload_of
 from autopar.search.frontier import Frontier
 from autopar.search.result import RankedPlan, resolved_job
 from autopar.search.space.space import is_offered
 from autopar.search.study.family import MEASURED_SUFFIX, ORIGIN, Family, origin_of
 from autopar.search.study.parameters import NODES
+from autopar.search.study.problem import run_settings
 from autopar.search.study.records import MEASURED, record_of
 from autopar.search.study.storage import quiet_optuna
 
@@ -93,12 +93,14 @@ def entries_of(family: Family) -> list[tuple[FrozenTrial, dict[str, Any]]]:
     return [(trial, _in_present_format(record_of(trial, MEASURED))) for trial in trials.values()]
 
 
-def latest_entries(family: Family, lengths: Lengths | None) -> dict[str, dict[str, Any]]:
-    """By plan key. A plan's latest run stands. Runs on rows with the lengths of other data are left out."""
+def latest_entries(family: Family, workload: Workload) -> dict[str, dict[str, Any]]:
+    """By plan key. A plan's latest run stands. Runs on other data, or with other settings, are left out."""
+    lengths, settings = workload.lengths, run_settings(workload)
     return {
         digest(entry["values"])[:16]: entry
         for _, entry in entries_of(family)
         if entry["result"].get("lengths") in (None, lengths and lengths.fingerprint)
+        and entry.get("settings", settings) == settings  # Format 1 did not record them.
     }
 
 
@@ -152,8 +154,8 @@ def _trial_of(entry: dict[str, Any], identity: dict[str, Any], origin: str | Non
 class Measurements:
     """Adds and reads the runs of one study."""
 
-    def __init__(self, family: Family, about: dict[str, Any], lengths: Lengths | None = None) -> None:
-        self._lengths = lengths
+    def __init__(self, family: Family, about: dict[str, Any], workload: Workload) -> None:
+        self._workload = workload
         self._family, self._name = family, family.sibling(MEASURED_SUFFIX)
         self._about = {key: value for key, value in about.items() if key != "setting"}
         if old := [
@@ -167,13 +169,14 @@ class Measurements:
         entry = {
             "format": MEASUREMENT_FORMAT_VERSION,
             "values": _values_of(job),
+            "settings": run_settings(workload_of(job)),
             "result": asdict(measurement),
         }
         with quiet_optuna():
             self._family.open(self._name, self._about).add_trial(_trial_of(entry, self._about["identity"]))
 
     def by_key(self) -> dict[str, Measurement]:
-        entries = latest_entries(self._family, self._lengths)
+        entries = latest_entries(self._family, self._workload)
         return {key: Measurement(**entry["result"]) for key, entry in entries.items()}
 
     def within(self, frontier: Frontier, as_priced: Callable[[Job], Job]) -> list[MeasuredPlan]:
@@ -182,7 +185,7 @@ class Measurements:
         `as_priced` changes a job of the frontier into the one to price them with.
         """
         plans, jobs = [], [branch.workload.job for branch in frontier.branches]
-        for entry in latest_entries(self._family, self._lengths).values():
+        for entry in latest_entries(self._family, self._workload).values():
             values = entry["values"]
             base = next((job for job in jobs if _beside_plan(job).items() <= values.items()), None)
             if base is None:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from autopar.data.patches import with_images
 from autopar.errors import InputError
 from autopar.graph.cache import digest, fingerprint, source_digest
 from autopar.plan.padding import pads_to_longest_row
@@ -45,6 +46,17 @@ def identity(workload: Workload) -> dict[str, Any]:
         **({} if frozen == "auto" else {"training.dtypes.frozen_weights": frozen}),
         "optimizer.name": job.optimizer.name,
     }
+
+
+def run_settings(workload: Workload) -> dict[str, Any]:
+    """What changes a run's time or memory, but neither its study nor its plan. Defaults are left out."""
+    job = workload.job
+    settings = {
+        "training.vision_tokens": with_images(job).training.vision_tokens,
+        "training.low_precision": job.training.low_precision.model_dump(mode="json", exclude_defaults=True),
+        "optimizer.momentum": job.optimizer.name == "sgd" and bool(job.optimizer.momentum),
+    }
+    return {key: value for key, value in settings.items() if value}
 
 
 def default_name(workload: Workload) -> str:

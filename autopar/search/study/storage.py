@@ -36,7 +36,10 @@ _DATABASE_ADDRESS = re.compile(
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"(://[^:/@\s]*:)([^?]*|.*)(?=@)")
-_QUERY_SECRET = re.compile(r"([?&;][^=&;]*(?:pass|pwd|secret|token|key)[^=&;]*=)([^&]*)", re.IGNORECASE)
+# odbc_connect, dsn and conninfo hold a whole escaped address, which may have a password in it.
+_QUERY_SECRET = re.compile(
+    r"([?&;][^=&;]*(?:pass|pwd|secret|token|key|odbc_connect|dsn|conninfo)[^=&;]*=)([^&]*)", re.IGNORECASE
+)
 _FIRST_BYTES = b'{"op_code"'
 _CHECKSUM = "crc32"
 
