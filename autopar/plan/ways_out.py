@@ -5,7 +5,10 @@ import json
 from autopar.config.job import Job
 from autopar.graph.records import ModelGraph
 from autopar.models.blocks import join
+from autopar.models.images import NO_CP_WITH_IMAGES
 from autopar.models.spec import AXES
+
+TEXT_ALONE = "train on text alone, with training.vision_tokens=0 and data.images=false"
 
 
 def with_ways_out(job: Job, graph: ModelGraph, unsupported: dict[str, str]) -> dict[str, str]:
@@ -27,6 +30,8 @@ def _way_out(job: Job, graph: ModelGraph, axis: str, reason: str) -> str | None:
         return "remove that entry of plan_overrides"
     if reason.endswith("no module of its own"):
         return "move the block's linears, and nothing else, into a module"
+    if reason == NO_CP_WITH_IMAGES:
+        return TEXT_ALONE
     if axis == "train":
         own_loop = "use a loop of your own, with autopar.parallelize"
         return (

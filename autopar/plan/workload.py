@@ -17,6 +17,7 @@ from autopar.hardware.figures import Hardware
 from autopar.models.spec import AXES, spec_of
 from autopar.modules.entries import NoMatchError, stated_conditions
 from autopar.plan.engines import ENGINES, Engine
+from autopar.plan.ways_out import TEXT_ALONE
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +99,10 @@ def workload_of(job: Job, conditions: dict[str, bool] | None = None) -> Workload
     holding = stated_conditions(job) if conditions is None else conditions
     graph = graph_for_data(job, holding)
     if graph.takes_images and job.data.packing:
-        raise InputError("data.packing is on, but rows with images cannot be packed; set data.packing=false")
+        raise InputError(
+            "data.packing is on, but rows with images cannot be packed; "
+            f"set data.packing=false, or {TEXT_ALONE}"
+        )
     if graph.takes_images and not job.training.vision_tokens and job.engine != "torch":
         raise InputError(
             f"the data has images, which autopar gives only to engine torch, not {job.engine}; set "

@@ -128,8 +128,8 @@ def test_an_image_attends_both_ways_across_blocks_of_queries(monkeypatch, window
 
 
 def test_cp_and_packing_are_refused():
-    with pytest.raises(InputError, match="cannot use cp, because its rows have images"):
+    with pytest.raises(InputError, match=r"cp, because its rows have images.*vision_tokens=0"):
         autopar.estimate(image_job("gemma3", cp=2))
     packed = with_values(image_job("gemma3"), {"data.packing": True})
-    with pytest.raises(InputError, match="rows with images cannot be packed"):
+    with pytest.raises(InputError, match=r"cannot be packed.*vision_tokens=0"):
         autopar.estimate(packed)
