@@ -79,7 +79,7 @@ def _packings(workload: Workload, lengths: Lengths) -> Iterator[dict[str, Any]]:
         )
         yield values
         if can_shrink:
-            yield values | {"accelerator.micro_batch_size": 1}
+            yield values | {"training.micro_batch_size": 1}
         seq_len //= 2
 
 
