@@ -19,12 +19,14 @@ from autopar.modules.head import ChunkedLoss, PendingLogits
 from autopar.parallel import apply, selective_checkpoint
 from autopar.parallel.blueprint import Blueprint
 from autopar.parallel.model import ParallelModel, internals_of
+from autopar.plan.workload import workload_of
 from autopar.training.memory import LiveTensors
 from autopar.training.state import TrainingState
 
 
 def peak_bytes(job: Job, blueprint: Blueprint, rank: int) -> int:
     """Returns a rank's peak for a CPU `job`. One step is enough, as the optimizer's states precede it."""
+    workload_of(job)  # The step asks for this job's graph, which cannot be traced among fake tensors.
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     tensors = _FakeTensors(fake)
     with fake_group(rank, blueprint.plan.devices), _fakes_kept_selectively(), _real_placeholders():

@@ -47,3 +47,14 @@ def test_the_command_runs_one_rank_of_many_with_experts(tmp_path, capfd):
 def test_what_it_cannot_run_is_refused(sections, way_out):
     with pytest.raises(autopar.InputError, match=way_out):
         dry_run(job(**sections))
+
+
+def test_zero_2_on_a_frozen_base_peaks_in_its_first_gathers(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOPAR_CACHE_DIR", str(tmp_path))  # The step must not rely on a cached graph.
+    stated = job(
+        tiny("llama", num_hidden_layers=2, vocab_size=32768, hidden_size=256),
+        cluster={"devices_per_node": 2},
+        training={"seq_len": 8, "global_batch_size": 4, "lora": {"rank": 2}},
+        accelerator={"zero_stage": 2},
+    )
+    assert abs(dry_run(stated).estimate_error) < 0.03

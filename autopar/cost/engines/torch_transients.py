@@ -22,13 +22,14 @@ def torch_transients(
     workload: Workload, parts: Parts, plans: Any, states: States, activations: Activations, is_gathered: Array
 ) -> Transients:
     step = _Backward(workload, parts, plans, states, activations, is_gathered)
+    in_layer = np.maximum(step.layer_at_start(), step.last_gather())
     return Transients(
         gathered_bytes=step.regathers * step.of_root(states.whole_weight_bytes)
         + step.of_a_layer(step.prefetched),
-        backward_bytes=np.where(parts.is_head[:, None], step.head_at_start(), step.layer_at_start()),
+        backward_bytes=np.where(parts.is_head[:, None], step.head_at_start(), in_layer),
         final_bytes=np.maximum(
             np.where(parts.is_layer & step.is_whole, step.first_layer_at_end(), step.reduction()),
-            parts.is_embedding * step.forward_at_start(),
+            parts.is_embedding * np.maximum(step.forward_at_start(), step.first_gather()),
         ),
     )
 
@@ -70,6 +71,9 @@ class _Backward:
 
     def of_a_layer(self, figure: Array) -> Array:
         return (figure * self.parts.is_layer).max(1, keepdims=True)
+
+    def of_all(self, figure: Array) -> Array:
+        return (figure @ self.parts.totals)[:, None]
 
     @cached_property
     def gradients(self) -> Array:
@@ -133,6 +137,26 @@ class _Backward:
         following = layer if self.workload.topology.ties_ends else embedding
         stored = self.is_first_sum * self.states.gradient_bytes[:, self.parts.embedding, None]
         return np.maximum(self.of_root(self.prefetched) + 2 * following - layer - stored, 0)
+
+    @cached_property
+    def gathered_once(self) -> Array:
+        """The weights that ZeRO-2 gathers in a step's first forward, each group through a buffer."""
+        is_shared = state_groups(self.plans, False)[0] > 1
+        return (self.reduces & ~self.regathers & is_shared) * self.states.whole_weight_bytes
+
+    def first_gather(self) -> Array:
+        """Under ZeRO-2, two groups' buffers exist before the other layers are gathered, or any gradient."""
+        weights, is_tied = self.gathered_once, self.workload.topology.ties_ends
+        layer = self.of_a_layer(weights)
+        following = layer if is_tied else weights[:, self.parts.embedding, None]
+        absent = self.of_all(weights * self.parts.is_layer + self.states.gradient_bytes) - is_tied * layer
+        return self.of_root(weights) + following - absent
+
+    def last_gather(self) -> Array:
+        """Under ZeRO-2, the last two layers' buffers lie beside all weights and layers' activations."""
+        absent = ~self.is_first_sum * self.of_all(self.states.gradient_bytes)
+        head = self.activations.by_policy[:, self.parts.head, :1]
+        return (2 * self.of_a_layer(self.gathered_once) - absent - head)[..., None]
 
     def reduction(self) -> Array:
         waiting = ~self.parts.is_head * self.of_root(self.gradients)
