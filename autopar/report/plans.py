@@ -10,6 +10,7 @@ from autopar.hardware.figures import GIB
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import workload_of
 from autopar.report.terminal import say, show_table
+from autopar.search.advice import safe_fixes
 from autopar.search.describing import (
     describe_difference,
     describe_kind,
@@ -167,6 +168,10 @@ def _show_risk(job: Job, result: "SearchResult") -> None:
             f"No plan has the {job.search.min_fit_probability:.0%} chance of fitting that "
             "search.min_fit_probability asks for, so these are the likeliest."
         )
+        if best.host_memory_gib * GIB > hardware_of(job.cluster).sure_host_bytes:
+            say("  - If the host has room for the offload, state cluster.host_memory_gib and search again")
+        for fix in safe_fixes(job):
+            say(f"  - To be that safe, {fix}")
     if result.riskier:
         risky, plan = result.riskier.estimate, describe_plan(result.riskier.job)
         say(

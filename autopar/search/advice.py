@@ -104,7 +104,12 @@ def _fixes(job: Job) -> Iterator[str]:
         if seq_len and has_a_fit(job, {"training.seq_len": seq_len}):
             yield f"lower training.seq_len to {seq_len}"
             break
-    yield from _fine_tuning_fixes(job)
+    yield from safe_fixes(job) or _fine_tuning_fixes(job, 0.0)
+
+
+def safe_fixes(job: Job) -> list[str]:
+    """The ways of fine-tuning in less memory under which a plan is as likely to fit as the job asks."""
+    return list(_fine_tuning_fixes(job, job.search.min_fit_probability))
 
 
 def _larger_clusters(job: Job) -> dict[str, list[int]]:
@@ -117,20 +122,20 @@ def _larger_clusters(job: Job) -> dict[str, list[int]]:
     }
 
 
-def _fine_tuning_fixes(job: Job) -> Iterator[str]:
+def _fine_tuning_fixes(job: Job, chance: float) -> Iterator[str]:
     """What users of one machine do to fit. Each changes what is trained, so no search does it unasked."""
     if job.cluster.nodes > 1:
         return
     training = job.training
-    if not is_stated(job, option_named("optimizer_states")) and has_a_fit(job, _8_BIT_STATES):
+    if not is_stated(job, option_named("optimizer_states")) and has_a_fit(job, _8_BIT_STATES, chance):
         yield "keep the optimizer's states in 8 bits: set training.dtypes.optimizer_states to int8"
     if ENGINES[job.engine].model_types is not None:  # No adapters can be exported for it.
         return
     lora = {} if training.lora else {"training.lora.rank": _SUGGESTED_RANK}
     stated = f"training.lora.rank to {_SUGGESTED_RANK}"
-    if lora and has_a_fit(job, lora):
+    if lora and has_a_fit(job, lora, chance):
         yield f"train adapters on a frozen base (LoRA): set {stated}"
-    elif training.dtypes.frozen_weights in ("auto", "fp32") and has_a_fit(job, lora | _4_BIT_BASE):
+    elif training.dtypes.frozen_weights in ("auto", "fp32") and has_a_fit(job, lora | _4_BIT_BASE, chance):
         keys = f"{stated} and " * bool(lora) + "training.dtypes.frozen_weights to nf4"
         yield f"train adapters on a 4-bit base (QLoRA): set {keys}"
 
@@ -141,16 +146,16 @@ def _opt_in_fixes(branch: Branch, plan: Plan, estimate: Estimate) -> Iterator[st
         yield f"set {keys} to auto, which may change the numbers or need more software"
 
 
-def has_a_fit(job: Job, changes: dict[str, Any]) -> bool:
-    return _any_fit(job, changes) is not None
+def has_a_fit(job: Job, changes: dict[str, Any], chance: float = 0.0) -> bool:
+    return _any_fit(job, changes, chance) is not None
 
 
-def _any_fit(job: Job, changes: dict[str, Any]) -> Estimate | None:
+def _any_fit(job: Job, changes: dict[str, Any], chance: float = 0.0) -> Estimate | None:
     try:
         changed = with_values(job, changes)
         space = space_of(changed)
         frontier = Frontier(
-            changed, replace(space, node_counts=space.node_counts[:1], fallback_node_counts=()), 1, chance=0.0
+            changed, replace(space, node_counts=space.node_counts[:1], fallback_node_counts=()), 1, chance
         )
     except InputError:
         return None

@@ -172,3 +172,17 @@ def test_a_user_of_one_card_is_told_what_such_a_user_can_change():
         assert way in small
     large = tiny("llama", **WIDE | {"num_hidden_layers": 64, "hidden_size": 4096, "intermediate_size": 16384})
     assert "set training.lora.rank to 16 and training.dtypes.frozen_weights to nf4" in advice(large, 8)
+
+
+def test_advice_does_not_count_on_a_host_that_is_only_assumed(capfd):
+    def on_cards(model, cards):
+        cluster = {"device": "rtx-4090", "devices_per_node": cards}
+        return job(model, cluster=cluster, training={"seq_len": 512, "global_batch_size": 2})
+
+    # Under LoRA, this base would fit only by offloading 131 GiB.
+    with pytest.raises(autopar.NoPlanFitsError, match="QLoRA"):
+        search(on_cards("llama-3.1-70b", 1))
+    offloading = on_cards("llama-3.1-8b", 1)
+    show_search(offloading, search(offloading))
+    shown = " ".join(capfd.readouterr().out.split())
+    assert "and search again" in shown and "To be that safe, train adapters on a frozen base" in shown
