@@ -35,3 +35,5 @@ def train(
         print_json({"final": str(final)})
     else:
         print(f"The trained model is in {final}")
+        if job.training.lora and job.training.lora.merge:
+            print(f"That is the adapter, and the merged model is in {final}-merged")
