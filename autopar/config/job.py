@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from autopar.config.choices import option_fields
+from autopar.config.device_names import is_lone_card
 from autopar.config.overrides import LowPrecisionSection, PlanOverride
 from autopar.options.values import (
     AnyCase,
@@ -99,6 +100,12 @@ class ClusterSection(Section):
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+    @model_validator(mode="after")
+    def _has_one_lone_card(self) -> Self:
+        if "devices_per_node" not in self.model_fields_set and is_lone_card(self.device):
+            vars(self)["devices_per_node"] = 1  # It still counts as unstated, and so follows the device.
+        return self
 
     @model_validator(mode="after")
     def _within_limit(self) -> Self:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from autopar.config.device_names import catalog_name, device_entries, is_lone_card
 from autopar.config.job import Job
 from autopar.config.loading import load_job
 
@@ -48,7 +49,14 @@ _OPTIONAL = {
 
 
 def starter_job(overrides: Iterable[str]) -> Job:
-    return load_job(_JOB, overrides)
+    overrides = list(overrides)
+    job = load_job(_JOB, overrides)
+    if not is_lone_card(job.cluster.device):
+        return job
+    cluster = {"device": job.cluster.device, "nodes": 1, "devices_per_node": 1}
+    cluster["devices_per_node"] = load_job(_JOB | {"cluster": cluster}, overrides).cluster.devices_per_node
+    card = device_entries()[str(catalog_name(job.cluster.device))]
+    return starter_job_for(cluster, card["memory_gib"], card["architecture"] != "turing", overrides)
 
 
 def starter_job_for(

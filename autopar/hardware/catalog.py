@@ -1,17 +1,19 @@
 """Turns a job's cluster into figures. The job's own, a profile's and a calibration's refine the catalog's."""
 
 import os
-import re
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from autopar.config.device_names import catalog_name, device_entries, is_lone_card
 from autopar.config.files import read_packaged_yaml
 from autopar.config.job import ClusterSection
 from autopar.errors import InputError, suggest
 from autopar.hardware.calibration import Calibration, calibrated, stated_calibration
 from autopar.hardware.figures import GIB, Efficiency, Hardware
 from autopar.hardware.profile import with_profile
+
+__all__ = ["catalog_name", "hardware_of", "kernels_of", "physical_memory_gib"]
 
 _NEEDED_OF_OWN_DEVICE = ("tflops", "memory_gib", "memory_gb_per_s", "intra_node_gb_per_s")
 # What a device outside the catalog borrows, unless the job states it.
@@ -22,25 +24,14 @@ _DESKTOP_HOST_GIB = 64  # A machine that trains on PCIe cards is taken to have a
 
 
 @cache
-def _table(name: str) -> dict[str, dict[str, Any]]:
-    return read_packaged_yaml(Path(__file__).with_name(f"{name}.yaml"))
-
-
-def catalog_name(device: str) -> str | None:
-    spelled = re.sub(r"[\s_]+", "-", device.strip().lower()).removeprefix("nvidia-").removeprefix("amd-")
-    matches = (name for name, entry in _table("devices").items() if spelled in (name, *entry["aliases"]))
-    return next(matches, None)
+def _efficiencies() -> dict[str, dict[str, Any]]:
+    return read_packaged_yaml(Path(__file__).with_name("efficiency.yaml"))
 
 
 def kernels_of(device: str) -> str:
     """Return the name of the device's entry in efficiency.yaml."""
-    entry = _table("devices")[catalog_name(device) or _OWN_DEVICE_TEMPLATE]
+    entry = device_entries()[catalog_name(device) or _OWN_DEVICE_TEMPLATE]
     return str(entry.get("kernels", entry["architecture"]))
-
-
-def is_lone_card(device: str) -> bool:
-    """Whether it is a PCIe card that has no usual machine, so that no default says much of its host."""
-    return kernels_of(device) in ("geforce", "workstation", "low_power", "turing")
 
 
 def hardware_of(cluster: ClusterSection, calibration: Calibration | None = None) -> Hardware:
@@ -65,7 +56,7 @@ def _uncalibrated(cluster: ClusterSection) -> Hardware:
     stated = cluster.model_dump(exclude_none=True)
     if cluster.node_network_gb_per_s:
         stated["inter_node_gb_per_s"] = cluster.node_network_gb_per_s / cluster.devices_per_node
-    figures = (_table("devices")[name] if name else _own_device(cluster, stated)) | stated
+    figures = (device_entries()[name] if name else _own_device(cluster, stated)) | stated
     host_gib = figures.get("host_gib_per_device", _HOST_GIB_PER_DEVICE) * cluster.devices_per_node
     host_gib = cluster.host_memory_gib or max(host_gib, figures.get("least_host_gib", 0))
     is_host_unknown = cluster.host_memory_gib is None and is_lone_card(cluster.device)
@@ -91,7 +82,7 @@ def _uncalibrated(cluster: ClusterSection) -> Hardware:
         mesh_links=figures.get("mesh_links"),
         oversubscription=cluster.oversubscription.ratio if cluster.oversubscription else 1.0,
         nodes_per_switch=cluster.oversubscription.nodes_per_switch if cluster.oversubscription else 1,
-        efficiency=Efficiency(**_table("efficiency")[kernels_of(cluster.device)]),
+        efficiency=Efficiency(**_efficiencies()[kernels_of(cluster.device)]),
     )
 
 
@@ -100,10 +91,10 @@ def _own_device(cluster: ClusterSection, stated: dict[str, Any]) -> dict[str, An
     if missing := [key for key in needed if key not in stated]:
         raise InputError(
             f"cluster.device {cluster.device!r} is not in the catalog; "
-            f"{suggest(cluster.device.lower(), _table('devices'))}\n"
+            f"{suggest(cluster.device.lower(), device_entries())}\n"
             f"  For a device of your own, also state {', '.join(f'cluster.{key}' for key in missing)}."
         )
-    template = _table("devices")[_OWN_DEVICE_TEMPLATE]
+    template = device_entries()[_OWN_DEVICE_TEMPLATE]
     return template | {
         "fp32_tflops": stated["tflops"] * template["fp32_tflops"] / template["tflops"],
         # Hopper is the oldest architecture with float8, so it promises the least of a device that has it.

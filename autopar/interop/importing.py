@@ -11,6 +11,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from autopar.config.device_names import is_lone_card
 from autopar.config.files import parse_yaml, read_bytes
 from autopar.config.job import MAX_DEVICES, ClusterSection, Job, ModelSection
 from autopar.config.loading import load_job, with_values
@@ -234,8 +235,11 @@ def _cluster(draft: Draft, exported: dict[str, Any], given: dict[str, Any], othe
         draft.notes.append(
             f"the file names no device; {_ASSUMED_DEVICE} is assumed (--set cluster.device=NAME)"
         )
-    width = count_of("cluster.devices_per_node", cluster.get("devices_per_node", _ASSUMED_NODE))
     least = others * draft.least_dp
+    usual = (
+        min(draft.devices or least, _ASSUMED_NODE) if is_lone_card(str(cluster["device"])) else _ASSUMED_NODE
+    )
+    width = count_of("cluster.devices_per_node", cluster.get("devices_per_node", usual))
     if (needed := draft.devices or least) > MAX_DEVICES:
         raise InputError(f"its degrees need {needed:,} devices, over the limit of {MAX_DEVICES:,}")
     if "nodes" in cluster:
