@@ -15,6 +15,7 @@ from autopar.interop.from_axolotl_layout import read_layout
 from autopar.interop.target import WSD_DECAY_SHARE
 
 NAME = "axolotl"
+TRAINER_MODULE = "autopar_token_weights"  # An export names it, to average the loss as autopar does.
 _OTHER_OBJECTIVES = ("rl", "reward_model", "process_reward_model", "kd_trainer", "diffusion")
 _DEFAULT_WARMUP_SHARE, _MOST_DEFAULT_WARMUP = 0.03, 100
 _SCHEDULES = {
@@ -41,6 +42,8 @@ def parse(text: str, function: str | None, given: dict[str, Any]) -> Draft:
         raise InputError(
             f"`{key}` trains with another objective than the next token, which autopar does not price"
         )
+    if fields.peek("trainer_cls") == f"{TRAINER_MODULE}.Trainer":
+        fields.ignore("trainer_cls")
     _model(fields, draft)
     _batch(fields, draft)
     _adapter(fields, draft)

@@ -1,16 +1,19 @@
 """An axolotl config, whose dataset is the job's tokenized rows."""
 
+import shlex
 from typing import Any
 
-from autopar.config.files import dump_yaml
+from autopar.config.files import dump_yaml, write_atomically
 from autopar.config.job import RANDOM_WEIGHTS
 from autopar.interop import trainer_settings as settings
 from autopar.interop.decay import spared_by_trainer
 from autopar.interop.fields import stated
+from autopar.interop.from_axolotl import TRAINER_MODULE
 from autopar.interop.from_axolotl_layout import LIGER_LAYERS, LIGER_PLUGIN
 from autopar.interop.rows import written_rows
 from autopar.interop.run_settings import output_folder, weights_of
 from autopar.interop.target import WSD_DECAY_SHARE, Export
+from autopar.interop.trainer_script import AXOLOTL_TRAINER
 from autopar.models.source import TYPE_PREFIX, presets
 from autopar.options.execution import offloads_parameters
 from autopar.plan.engines.transformers import has_liger
@@ -35,11 +38,6 @@ def check(export: Export) -> None:
         settings.loss_kernel(export) == "chunked" and not has_liger(export.workload),
         "a chunked loss for a family that Liger lacks",
         "training.loss_kernel=plain",
-    )
-    refuse_if(
-        plan.activation_offload and plan.recompute[0] != "full",
-        "activation_offload without recomputation",
-        "accelerator.recompute=full",
     )
     refuse_if(
         job.data.packing,
@@ -116,8 +114,15 @@ def write(export: Export) -> str:
             ddp_timeout=export.start_timeout_s,
         ),
     }
-    how = f"Run on {job.cluster.devices} devices: axolotl train FILE"
-    return export.header(VERSION, how) + dump_yaml(tree)
+    command = _command(export) if "trainer_cls" in tree else "axolotl train FILE"
+    return export.header(VERSION, f"Run on {job.cluster.devices} devices: {command}") + dump_yaml(tree)
+
+
+def _command(export: Export) -> str:
+    """The trainer's class lies beside the rows. Without the path, axolotl stops and names the class."""
+    folder = str(output_folder(export.job, "rows"))
+    # The command stands in a comment, which a line break in the path would end.
+    return f"PYTHONPATH={shlex.quote(folder) if folder.isprintable() else ascii(folder)} axolotl train FILE"
 
 
 def _model(export: Export) -> dict[str, Any]:
@@ -166,11 +171,10 @@ def _data(export: Export) -> dict[str, Any]:
     if not (rows := written_rows(export)):
         export.notes.append("the job has no data; axolotl needs `datasets` before it will train")
         return tree
-    if export.plan.dp_size > 1:
-        export.notes.append(
-            "axolotl averages the loss over each rank's tokens and then over the ranks, so a rank with fewer "
-            "learned tokens gives each more weight; the exports for trl and accelerate weigh all alike"
-        )
+    if export.plan.micro_batch_size < training.global_batch_size:
+        write_atomically(rows.training.with_name(f"{TRAINER_MODULE}.py"), AXOLOTL_TRAINER)
+        tree["trainer_cls"] = f"{TRAINER_MODULE}.Trainer"
+        export.notes.append(f"start it with {_command(export)}, so that each learned token weighs the same")
     tree |= stated(
         datasets=[{"path": str(rows.training), "ds_type": "parquet", "type": None}],
         # These two keep the rows in the order of the file.

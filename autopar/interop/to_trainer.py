@@ -81,7 +81,7 @@ class Script:
                 script.RANDOM_ROWS if export.job.data.synthetic else script.FILE_ROWS,
                 script.TRAINER,
                 script.ACTIVATION_OFFLOAD * bool(export.plan.activation_offload),
-                script.ULYSSES * (export.plan.cp_size > 1),
+                script.ULYSSES if export.plan.cp_size > 1 else script.TOKEN_WEIGHTS,
                 script.MAIN,
             ]
         )

@@ -122,6 +122,34 @@ ACTIVATION_OFFLOAD = """
         with self.offloading:
             return super().training_step(*arguments, **keywords)
 """
+TOKEN_WEIGHTS = '''
+    def get_batch_samples(self, *arguments, **keywords):
+        batches, items = super().get_batch_samples(*arguments, **keywords)
+        self.usual_tokens = None
+        if batches and items is None:
+            own = sum((batch["labels"] != -100).sum() for batch in batches).to(self.args.device)
+            self.usual_tokens = self.accelerator.gather(own[None]).float().mean() / len(batches)
+        return batches, items
+
+    def compute_loss(self, model, inputs, *arguments, **keywords):
+        """Weighs a micro-batch by its learned tokens, where the model is not told those of the step."""
+        tokens = (inputs["labels"] != -100).sum()
+        loss = super().compute_loss(model, inputs, *arguments, **keywords)
+        if not self.model.training or self.usual_tokens is None:
+            return loss
+        return loss * tokens / self.usual_tokens.clamp(min=1e-6)
+'''
+AXOLOTL_TRAINER = f'''\
+"""axolotl gives each rank and micro-batch the same weight in the loss. This gives it to each token."""
+
+from axolotl.core.trainers.base import AxolotlTrainer
+
+
+class Trainer(AxolotlTrainer):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.model_accepts_loss_kwargs = False
+{TOKEN_WEIGHTS}'''
 ULYSSES = '''
     def learned_tokens(self, batches):
         """Counts them for each group of ranks that shares a sequence."""

@@ -7,6 +7,8 @@ import sys
 from typing import Any
 
 from autopar.config.loading import load_job
+from autopar.cost.engines.deepspeed import REDUCE_BUCKET_SIZE
+from autopar.cost.engines.quantization import is_too_large_to_load
 from autopar.graph.no_decay import named_parameters
 from autopar.interop.fields import stated
 from autopar.interop.run_settings import states_data
@@ -18,6 +20,8 @@ OPTIONS = (
     *("offload", "compile", "kernels", "loss_kernel", "activation_offload"),
     *("master_weights", "gradients", "optimizer_states"),
 )
+# One 16-bit bucket of the default size is priced. With overlap_comm there are two, which may be in fp32.
+_OVERLAPPED_BUCKET_SIZE = int(REDUCE_BUCKET_SIZE) // 4
 _ADAPTER = ".lora_A.default.weight"
 
 
@@ -38,6 +42,12 @@ def check(export: Export) -> None:
         job.data.packing and not _keeps_documents_apart(export),
         "data.packing: in Transformers' code for this model, packed documents would see each other",
         "data.packing=false",
+    )
+    refuse_if(
+        is_too_large_to_load(export.workload) and (export.plan.dp_shard_size > 1 or export.plan.offload),
+        "a 4-bit base that is larger than one device: each rank would load all of it there before it is "
+        "sharded. `autopar train` loads only a rank's part",
+        "engine=torch, and train it with autopar",
     )
     refuse_if(job.training.vision_tokens, "images: the rows hold only text", "training.vision_tokens=0")
 
@@ -146,6 +156,7 @@ def deepspeed_config(export: Export) -> dict[str, Any]:
         zero_optimization=stated(
             stage=stage,
             overlap_comm=True if stage else None,
+            reduce_bucket_size=_OVERLAPPED_BUCKET_SIZE if stage else None,
             offload_optimizer=host if plan.offload else None,
             offload_param=dict(host) if offloads_parameters(plan.offload) else None,
             stage3_gather_16bit_weights_on_model_save=True if plan.zero_stage == 3 else None,

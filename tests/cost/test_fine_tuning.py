@@ -4,9 +4,12 @@ import pytest
 
 import autopar
 from autopar.config.job import ClusterSection
+from autopar.config.loading import with_values
+from autopar.config.starter import starter_job
 from autopar.hardware.catalog import catalog_name, hardware_of
 from autopar.hardware.collectives import Group
 from autopar.hardware.figures import GIB
+from autopar.interop.exporting import export_job
 from autopar.plan.workload import workload_of
 from autopar.search.frontier import Frontier
 from autopar.search.space.space import space_of
@@ -156,9 +159,19 @@ def test_a_t4_refuses_bf16_and_takes_fp16():
     assert autopar.estimate(job(cluster={"device": "t4"}, training={"precision": "fp16"})).fits
 
 
-def test_a_lone_card_s_unstated_machine_is_pointed_out():
-    tree = on_4090s("llama-3.1-8b", 1, "torch").to_dict() | {"cluster": {"device": "rtx-4090"}}
-    with pytest.warns(autopar.AutoparWarning) as caught:
-        autopar.estimate(autopar.load_job(tree, ["accelerator.offload=true"]))
-    text = " ".join(str(each.message) for each in caught)
-    assert "set cluster.devices_per_node" in text and "set cluster.host_memory_gib" in text
+def test_a_lone_card_s_machine_has_one_unless_more_are_stated():
+    tree = on_4090s("llama-3.1-8b", 1, "torch").to_dict() | {"cluster": {"device": "RTX 4090"}}
+    lone = autopar.load_job(tree)
+    assert lone.cluster.devices == starter_job(["cluster.device=t4"]).cluster.devices == 1
+    assert with_values(lone, {"cluster.devices_per_node": 2}).cluster.devices == 2
+    assert with_values(lone, {"cluster.device": "h100"}).cluster.devices == 8
+    assert starter_job(["cluster.device=t4"]).training.precision == "fp16"
+
+
+def test_the_host_holds_only_the_checkpoints_of_recomputed_layers():
+    found = estimate(
+        "transformers", accelerator={"activation_offload": True, "recompute": "full"}, seq_len=64
+    )
+    assert found.host_memory_gib * GIB == 3 * 64 * 64 * 2  # The input of each layer but the last.
+    with pytest.raises(autopar.InputError, match="recompute to full"):
+        export_job(job(engine="transformers", accelerator={"activation_offload": True}), "trl")

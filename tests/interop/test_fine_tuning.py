@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
+import torch
 import yaml
 
 import autopar
@@ -287,3 +288,54 @@ def test_an_axolotl_export_is_imported_as_the_same_job(engine, training, acceler
     assert rates[0] == pytest.approx(rates[1])
     assert (again.optimizer.weight_decay, again.optimizer.no_decay) == (0.1, ("norm", "bias"))
     assert autopar.estimate(again).peak_memory_gib == autopar.estimate(original).peak_memory_gib
+
+
+@pytest.mark.parametrize("target", ["accelerate", "deepspeed", "axolotl"])
+def test_a_4_bit_base_must_fit_one_device_while_it_loads(target):
+    def exported(memory_gib):
+        cluster = {"device": "rtx-4090", "devices_per_node": 2, "memory_gib": memory_gib}
+        training = {"lora": {}, "dtypes": {"frozen_weights": "nf4"}}
+        return export_job(job("llama-3.1-8b", cluster=cluster, training=training), target)
+
+    with pytest.raises(InputError, match="would load all of it"):
+        exported(5.5)  # The base takes 5.3 GiB, and some of the device is reserved.
+    assert exported(6.5).text
+
+
+def test_deepspeeds_two_buckets_take_no_more_than_is_priced():
+    stated = job(engine="deepspeed", accelerator={"zero_stage": 1})
+    zero = settings_of(export_job(stated, "deepspeed").text).ARGUMENTS["deepspeed"]["zero_optimization"]
+    priced_bytes = autopar.estimate(stated).memory_breakdown_gib["gathered_weights"] * 2**30
+    assert (1 + zero["overlap_comm"]) * 4 * zero["reduce_bucket_size"] <= priced_bytes
+
+
+def test_micro_batches_are_weighed_by_their_tokens_where_the_model_does_not(rows):
+    """Such a model, as Gemma 3 with its tower is, returns the mean of its own micro-batch."""
+
+    def first_step(micro_batch_size):
+        training = {"steps": 1, "global_batch_size": 4, "micro_batch_size": micro_batch_size}
+        stated = job(
+            cluster={"device": "cpu", "devices_per_node": 1},
+            training=training | {"precision": "fp32", "checkpoint_every": 0},
+            data={"path": rows},
+        )
+        script = loaded(export_job(stated, "accelerate").text)
+        torch.manual_seed(0)
+        model, arguments = script.prepare_model(), script.ARGUMENTS_CLASS(**script.ARGUMENTS)
+        model.accepts_loss_kwargs = False
+        trainer = script.Trainer(model, arguments, script.collate, script.load_rows(script.TRAINING_ROWS))
+        trainer.train()
+        return [trainer.state.log_history[0][key] for key in ("loss", "grad_norm")]
+
+    assert first_step(1) == pytest.approx(first_step(4), rel=1e-4)
+
+
+def test_axolotl_is_given_a_trainer_that_weighs_tokens(rows, tmp_path):
+    stated = job(training={"steps": 1, "lora": {}, "output_dir": "a\nb: c"}, data={"path": rows})
+    (path := tmp_path / "axolotl.yaml").write_text(text := export_job(stated, "axolotl").text)
+    tree = yaml.safe_load(text)
+    module, name = tree["trainer_cls"].split(".")
+    source = (tmp_path / "a\nb: c" / "rows" / f"{module}.py").read_text()
+    assert name in [node.name for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    assert "PYTHONPATH=" in text and "b" not in tree
+    assert not any("trainer_cls" in note for note in import_job(path).notes)

@@ -121,8 +121,10 @@ def layer_costs(
     moved_bytes = offloaded * activations.by_policy
     if moved_bytes.any():
         items["offload"] = _offload_s(pricer, moved_bytes, passes)
+    # The host's share must be known before a layer's policy is, so each engine offloads under one policy.
+    kept = activations.least if pricer.profile.offloads_only_checkpoints else activations.by_policy[..., 0]
     return Costs(
-        host_bytes=moved_bytes[..., 0] @ pricer.parts.totals * hardware.devices_per_node,
+        host_bytes=(offloaded[..., 0] * kept) @ pricer.parts.totals * hardware.devices_per_node,
         micro_items_s=items,
         forward_s=passes.forward_s,
         weight_grad_s=total.weight_grad_s,

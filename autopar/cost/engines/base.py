@@ -75,6 +75,7 @@ class CostProfile:
     gathers_each_micro_batch: bool = False  # At zero stage 2, without a pipeline.
     shards_weights_below_stage_3: bool = True  # Otherwise each rank stores them whole there.
     offloads_sharded_gradients: bool = False  # From zero stage 2, they follow the optimizer to the host.
+    offloads_only_checkpoints: bool = False  # It offloads activations only under full recomputation.
     prefetches_unsharded: bool = True  # It fetches offloaded weights ahead even if no other rank shares them.
     allocator_slack: float  # Reserved but unused, as a share of the tensors.
     allocator_cache: float = 0.0  # As much again in freed blocks, which it keeps while the device has room.

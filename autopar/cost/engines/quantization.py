@@ -37,3 +37,17 @@ BITSANDBYTES = Quantization(
     kernels=4,
     covers_experts=True,
 )
+
+
+def is_too_large_to_load(workload: Workload) -> bool:
+    """Whether a base in nf4 overflows a device under Transformers, which quantizes all of it on each rank."""
+    graph = workload.graph
+    if workload.job.training.dtypes.frozen_weights != "nf4":
+        return False
+    packed, total = BITSANDBYTES.sharded_bytes + BITSANDBYTES.replicated_bytes, 0.0
+    layers = (graph.layer_type(layer.kind) for layer in graph.layers_in_use)
+    for layer_type in (graph.embedding, graph.head, *layers):
+        quantized = BITSANDBYTES.names(workload, layer_type)
+        for each in (each for each in layer_type.parameters if each.tied_to is None):
+            total += each.size * (packed if each.name in quantized else graph.element_bytes)
+    return total > workload.hardware.usable_bytes

@@ -61,6 +61,7 @@ class TransformersProfile(TrainerProfile):
     """FSDP casts the weights as it gathers them. Without it, autocast casts them at each use."""
 
     autocasts: bool = True
+    offloads_only_checkpoints: bool = True
     gathers_each_micro_batch: bool = True
 
     def computes_with_copies(self, workload: Workload, plans: Any) -> Array:

@@ -60,6 +60,10 @@ class Transformers(Engine):
                 (optimizer_states == "int8") | ((optimizer_states == "bf16") == (master_weights == "none"))
             ),
         )
+        yield Rule(
+            "activation_offload moves the layers' checkpoints; set accelerator.recompute to full",
+            lambda activation_offload, recompute: (activation_offload == 0) | (recompute == FULL.name),
+        )
         precision, optimizer = workload.job.training.precision, workload.job.optimizer.name
         yield Rule(
             "weights without an fp32 master need training.precision bf16",
