@@ -14,6 +14,7 @@ from autopar.compat import pipelining
 from autopar.launch.local_rank import loopback_interface
 from autopar.launch.starting import run_ranks
 from autopar.parallel.collectives import Axis
+from autopar.parallel.model import internals_of
 from tests.helpers import ROOT, nccl_rules
 from tests.helpers.ranks import cpu_job
 
@@ -25,9 +26,16 @@ def pipeline(schedule, tied=True):
     return cpu_job("llama", config=config, pp=4, pp_schedule=schedule, training={"seq_len": 8})
 
 
+def as_in_train(job):
+    """The comparison of an own loop's batches would open the pipeline's communicator, and so hide faults."""
+    model = autopar.parallelize(job)
+    internals_of(model).splitter.compares_ranks = False
+    return model
+
+
 def train_and_evaluate(*jobs):
     for job in jobs:
-        model, batch = autopar.parallelize(job), {"input_ids": torch.ones(16, 8, dtype=torch.long)}
+        model, batch = as_in_train(job), {"input_ids": torch.ones(16, 8, dtype=torch.long)}
         model.forward_backward(batch)
         model.evaluate(batch)
 
@@ -54,7 +62,7 @@ def test_a_stage_that_batches_its_sends_is_caught():
 
 def skip_the_opening(job):
     with patch.object(Axis, "all_reduce_no_grad", lambda axis, tensor: tensor):
-        model = autopar.parallelize(job)
+        model = as_in_train(job)
     model.forward_backward({"input_ids": torch.ones(16, 8, dtype=torch.long)})
 
 
