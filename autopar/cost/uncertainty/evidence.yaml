@@ -68,30 +68,30 @@ reach:
 memory:
   megatron:
     weights:
-      states: 0.008
-      activations: 0.069
-      logits: 0.093
-      buffers: 0.07
+      states: 0.009
+      activations: 0.08
+      logits: 0.09
+      buffers: 0.071
     mixture:
     - share: 0.872
-      mean: -0.353
+      mean: -0.406
       sd: 1.0
     - share: 0.128
-      mean: 9.296
-      sd: 4.347
+      mean: 8.68
+      sd: 4.1
   torchtitan:
     weights:
-      states: 0.036
-      activations: 0.08
-      logits: 0.12
-      buffers: 0.258
+      states: 0.037
+      activations: 0.082
+      logits: 0.125
+      buffers: 0.248
     mixture:
-    - share: 0.761
-      mean: -0.124
+    - share: 0.744
+      mean: -0.119
       sd: 1.0
-    - share: 0.239
-      mean: -5.67
-      sd: 1.807
+    - share: 0.256
+      mean: -7.265
+      sd: 1.746
   transformers:
     weights:
       states: 0.02
