@@ -55,7 +55,11 @@ def apply(
         each.check()
     chosen = stored_plan(job, study, storage, rank)
     if isinstance(chosen, MeasuredPlan):
-        print(f"Chosen by measurement: {chosen.measurement.describe()}", file=sys.stderr)
+        print(
+            f"Chosen by measurement: {chosen.measurement.describe()}. A plan that has run goes ahead of "
+            "those that are only estimated, unless one is clearly faster; `autopar measure` runs them",
+            file=sys.stderr,
+        )
     # Before anything is written, as the other engine may be unable to express the job.
     # A default output folder lies beside the plan, as it does for `autopar train PLAN.yaml`.
     output_dir = str(output.absolute().parent / chosen.job.training.output_dir)

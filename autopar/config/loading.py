@@ -1,6 +1,7 @@
 """Loading, changing and saving jobs."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ _NAME_OR_PATH_KEYS = (
     "data.chat_template",
     "search.space",
 )
+# The path within a SQLite URL is treated like any other, so that a plan and its database can move together.
+_SQLITE_FILE = re.compile(r"(sqlite(?:\+\w+)?:///)(?!file:|:memory:)([^?%]+)")
 
 
 def load_job(source: str | os.PathLike[str] | Mapping[str, Any] | Job, overrides: Iterable[str] = ()) -> Job:
@@ -99,8 +102,12 @@ def _map_paths(tree: dict[str, Any], change: Callable[[str, str], str]) -> None:
         name, leaf = key.split(".")
         section = tree.get(name)
         value = section.get(leaf) if isinstance(section, dict) else None
-        if section and isinstance(value, str) and value and not (key == "search.storage" and "://" in value):
+        if not (section and isinstance(value, str) and value):
+            continue
+        if key != "search.storage" or "://" not in value:
             section[leaf] = change(key, value)
+        elif database := _SQLITE_FILE.fullmatch(value):
+            section[leaf] = database[1] + change(key, database[2])
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

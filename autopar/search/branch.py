@@ -1,5 +1,6 @@
 """The layouts of one variation of a job on one number of nodes. They are listed only if they may matter."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -54,9 +55,12 @@ class Branch:
     def grid(self) -> Grid:
         return Grid(self.workload, self.space.choices)
 
-    def with_chance(self, chance: float) -> "Branch":
+    def with_chance(self, chance: float, trusts_host: bool = False) -> "Branch":
         """The same layouts, untried. They are not listed again if this branch has listed them."""
-        other = Branch(self.variation, self.workload, self.space, self.pricer, chance)
+        pricer, hardware = self.pricer, self.pricer.hardware
+        if trusts_host:
+            pricer = pricer.on(replace(hardware, sure_host_bytes=hardware.host_memory_bytes))
+        other = Branch(self.variation, self.workload, self.space, pricer, chance)
         if "grid" in vars(self):
             other.grid = self.grid
         return other

@@ -48,11 +48,14 @@ class Frontier:
         self.tried = 0
         self._lowest_s: dict[tuple[int, Branch], float] = {}
 
-    def with_chance(self, chance: float, top: int | None = None) -> "Frontier":
-        """A new search of the same space, which shares this one's layouts and prices."""
+    def with_chance(self, chance: float, top: int | None = None, *, trusts_host: bool = False) -> "Frontier":
+        """A new search of the same space, which shares this one's layouts and prices.
+
+        With `trusts_host`, the chance is of the devices alone, and an unknown host has its assumed memory.
+        """
         other = copy(self)
         other.chance, other.shortlist = chance, Shortlist(top or self.shortlist.size)
-        other.branches = [branch.with_chance(chance) for branch in self.branches]
+        other.branches = [branch.with_chance(chance, trusts_host) for branch in self.branches]
         other.tried, other._lowest_s = 0, {}
         return other
 

@@ -3,6 +3,7 @@
 import math
 
 from autopar.config.job import Job
+from autopar.cost.uncertainty.headroom import UNKNOWN_HOST_CHANCE
 from autopar.search.frontier import Frontier
 from autopar.search.shortlist import Found
 from autopar.search.space.space import Space
@@ -16,7 +17,18 @@ def safest_frontier(job: Job, space: Space, top: int) -> Frontier:
     asked = Frontier(job, space, top)
     if asked.chance == 0 or asked.has_plan():
         return asked
-    reached, missed = 0, math.ceil(asked.chance * _STEPS) if asked.with_chance(0.0).has_plan() else 0
+    if not asked.with_chance(0.0).has_plan():
+        return asked.with_chance(0.0)
+    likeliest = _likeliest(asked)
+    # Where an unknown host is what limits the chance, that is no reason to risk the devices' memory too.
+    if likeliest.chance == UNKNOWN_HOST_CHANCE:
+        return _likeliest(asked.with_chance(asked.chance, trusts_host=True))
+    return likeliest
+
+
+def _likeliest(asked: Frontier) -> Frontier:
+    """The search with the highest chance, up to the asked one, at which some plan fits."""
+    reached, missed = 0, math.floor(asked.chance * _STEPS + 1e-6) + 1
     while missed - reached > 1:
         middle = (reached + missed) // 2
         if asked.with_chance(middle / _STEPS).has_plan():

@@ -68,7 +68,9 @@ def test_a_desktop_s_host_is_not_counted_on_until_it_is_stated():
     stated = job("llama-3.1-8b", cluster=cluster, accelerator={"offload": True, "recompute": "full"})
     assert autopar.estimate(stated).fits and chance(stated) == 0.5
     assert chance(with_values(stated, {"cluster.host_memory_gib": 192})) > 0.95
-    assert autopar.search(stated, storage="memory", top=1).min_fit_probability == 0.5
+    found = autopar.search(job("llama-3.1-8b", cluster=cluster, training={"seq_len": 2048}), storage="memory")
+    assert found.min_fit_probability == 0.5
+    assert chance(with_values(found.plans[0].job, {"cluster.host_memory_gib": 192})) >= 0.95
 
 
 @pytest.mark.parametrize("engine", ["torch", "megatron"])

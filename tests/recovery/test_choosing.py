@@ -209,6 +209,9 @@ def test_a_plan_names_its_storage_from_anywhere_and_without_a_password(
     monkeypatch.chdir(tmp_path)
     save_job(with_study(plan, plan, "mine", storage), path := tmp_path / "plans" / "plan.yaml")
     assert load_job(path).search.storage == (written and written.format(here=tmp_path))
+    (moved := tmp_path / "moved").mkdir()
+    path.parent.rename(moved / "plans")
+    assert load_job(moved / "plans" / "plan.yaml").search.storage == (written and written.format(here=moved))
 
 
 def test_a_missing_study_is_a_warning_and_is_not_made(plan, tmp_path, capfd):

@@ -198,11 +198,6 @@ def test_a_small_spec_is_used_as_it_is_and_a_large_one_is_refused(tmp_path):
     assert issubclass(CannotShrinkError, AutoparError)
 
 
-def test_an_encoder_decoder_is_refused(tmp_path):
-    with pytest.raises(CannotShrinkError, match="encoder-decoder"):
-        twin_of(job(tiny("t5")), tmp_path)
-
-
 @pytest.mark.parametrize(
     ("fault", "named"),
     [

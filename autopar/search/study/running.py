@@ -120,7 +120,7 @@ def _result(ledger: Ledger, learned: Learned, top: int, priced: int, lowest_s: f
         optimal=lowest_s is None and frontier.is_exact,
         gap=None if not best else 0.0 if lowest_s is None else max(1 - lowest_s / best[0].step_time_s, 0.0),
         plans=[plan for _, plan in listed],
-        min_fit_probability=frontier.chance,
+        min_fit_probability=min([frontier.chance, *(plan.estimate.fit_probability for _, plan in listed)]),
         riskier=unless_failed(ranked(riskier)) if riskier else None,
         baseline=unless_failed(plain_fsdp(frontier.workload.job, frontier.chance)),
         unsupported=unsupported_axes(frontier.workload),
