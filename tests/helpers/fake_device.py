@@ -19,6 +19,7 @@ from autopar.compat.pytorch import GROUPED_MATMUL, READ_VALUE, TorchDispatchMode
 from autopar.launch.starting import run_ranks
 from autopar.measuring import fake_step
 from autopar.parallel import apply, batch, mesh
+from autopar.parallel import rows as rows_module
 from autopar.parallel.blueprint import blueprint_of
 from autopar.plan.workload import workload_of
 from autopar.training.state import TrainingState
@@ -169,7 +170,11 @@ def _train_step(job, rank, packed, plant, layouts):
         check(*args)
         mode.truth = packed  # the next condition that is read is whether rows hold several documents
 
+    def alike_on_each_rank(number, own_mesh, exchange=rows_module._of_each_dp_rank):
+        return [number] * len(exchange(number, own_mesh))  # the exchange runs, but has no values to give
+
     stand_ins = [
+        (rows_module, "_of_each_dp_rank", alike_on_each_rank),
         (apply, "build_mesh", lambda plan, _: mesh.build_mesh(plan, torch.device(_TYPE, 0))),
         (batch, "_check", check_then_pack),
         (dist, "all_gather_object", gather_layouts),
