@@ -313,8 +313,11 @@ def _planner(job: Job, budget: _Budget, progress: Callable[[str], None]) -> Call
             frontier = Frontier(sized, replace(space, node_counts=(nodes,), fallback_node_counts=()), 1)
         except NoLegalPlanError as refusal:
             return replace(row, reason=str(refusal))
-        best = frontier.settle()
-        return budget.filled(row, best[0]) if best else replace(row, reason=NO_FIT)
+        if best := frontier.settle():
+            return budget.filled(row, best[0])
+        is_risky = frontier.chance > 0 and frontier.with_chance(0.0).has_plan()
+        unsafe = f"no plan has a {frontier.chance:.0%} chance of fitting (search.min_fit_probability)"
+        return replace(row, reason=unsafe if is_risky else NO_FIT)
 
     return best_on
 

@@ -80,7 +80,10 @@ def test_a_renamed_scan_is_neither_traced_nor_run_without_its_patch(monkeypatch,
     monkeypatch.delattr(source, name)
     with pytest.raises(MissingTargetError, match=name):
         checkpoint_fallback_scans(mixer)
-    with pytest.raises(MissingTargetError, match=name), opaque_ops(mixer, Recorder.__new__(Recorder), True):
+    with (
+        pytest.raises(MissingTargetError, match=name),
+        opaque_ops(mixer, Recorder.__new__(Recorder), True, None),
+    ):
         pass
 
 
