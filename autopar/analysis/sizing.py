@@ -43,6 +43,7 @@ _OF_THE_DEVICE = (
     "calibration",
 )
 NO_FIT = "no plan fits"
+UNSAFE = "no plan reaches search.min_fit_probability"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -316,8 +317,7 @@ def _planner(job: Job, budget: _Budget, progress: Callable[[str], None]) -> Call
         if best := frontier.settle():
             return budget.filled(row, best[0])
         is_risky = frontier.chance > 0 and frontier.with_chance(0.0).has_plan()
-        unsafe = f"no plan has a {frontier.chance:.0%} chance of fitting (search.min_fit_probability)"
-        return replace(row, reason=unsafe if is_risky else NO_FIT)
+        return replace(row, reason=UNSAFE if is_risky else NO_FIT)
 
     return best_on
 

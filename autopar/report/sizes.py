@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from autopar.analysis.goodput import STORAGE_GB_PER_S_PER_DEVICE, Reliability
-from autopar.analysis.sizing import NO_FIT, Size, Sizing
+from autopar.analysis.sizing import NO_FIT, UNSAFE, Size, Sizing
 from autopar.report.terminal import say, show_table
 from autopar.search.describing import describe_plan
 
@@ -25,7 +25,7 @@ def show_sizing(sizing: Sizing) -> None:
         # A variant that is refused as a whole has one row, and the reason is more use than "no legal plan".
         for size in sizes:
             if (
-                size.reason not in (None, NO_FIT)
+                size.reason not in (None, NO_FIT, UNSAFE)
                 and sum(_variant(each) == _variant(size) for each in sizes) == 1
             ):
                 say(f"With {_variant(size)}: {size.reason}")
@@ -66,7 +66,7 @@ def _figure_columns(sizing: Sizing) -> _Columns:
 def _plan(size: Size) -> str:
     if size.plan:
         return describe_plan(size.plan.job)
-    return NO_FIT if size.reason == NO_FIT else "no legal plan uses them all"
+    return str(size.reason) if size.reason in (NO_FIT, UNSAFE) else "no legal plan uses them all"
 
 
 def _show_answer(sizing: Sizing) -> None:

@@ -75,7 +75,7 @@ def test_search_shows_its_plans_their_gain_and_idle_nodes(run):
     ("line", "message"),
     [
         ("search job.yaml --set accelerator.tp_size=3", "Legal values: 1, 2, 4"),
-        ("estimate job.yaml --set training.seq_length=8", "did you mean"),
+        ("estimate job.yaml --set training.seq_lem=8", "did you mean"),
         ("search absent.yaml", "absent.yaml"),
         ("search job.yaml --trials many", "--trials"),
     ],

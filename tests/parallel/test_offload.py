@@ -22,6 +22,7 @@ def test_offloaded_plans_match_one_process():
 def search(devices, accelerator=None, **cluster):
     sizes = {"seq_len": 2048, "global_batch_size": 8}
     sections = {"cluster": {"devices_per_node": devices} | cluster, "accelerator": accelerator or {}}
+    sections["search"] = {"min_fit_probability": 0}  # So that plans are compared at one memory limit.
     return autopar.search(job("llama-3.1-8b", training=sizes, **sections), storage="memory").plans
 
 

@@ -31,7 +31,8 @@ def test_a_chart_shows_a_part_that_only_some_plans_have():
 
 def test_the_shortlist_names_shared_options_once(command):
     printed = command("search", **MEGATRON | {"training": TRAINING | {"loss_kernel": "fused"}})
-    assert printed.count("loss_kernel") == 1 and "Every plan also has loss_kernel fused." in printed
+    shortlist = printed.partition("A riskier plan")[0]
+    assert shortlist.count("loss_kernel") == 1 and "Every plan also has loss_kernel fused." in shortlist
 
 
 def test_size_keeps_float8_options_to_the_float8_rows():

@@ -107,7 +107,8 @@ def test_the_plot_shows_the_fastest_plans_in_less_memory():
     winner, lean = found.winner.estimate, found.leaner[-1]
     spare_gib = winner.usable_memory_gib - 1.001 * lean.peak_memory_gib
     margin = 0.02 + spare_gib * 2**30 / hardware_of(found.job.cluster).memory_bytes
-    proven = autopar.search(job(cluster={"memory_margin": margin}, **sections), storage="memory", top=1)
+    limited = job(cluster={"memory_margin": margin}, search={"min_fit_probability": 0}, **sections)
+    proven = autopar.search(limited, storage="memory", top=1)
     assert proven.plans[0].estimate.step_time_s == pytest.approx(lean.step_time_s)
 
 

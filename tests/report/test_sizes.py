@@ -12,7 +12,9 @@ LLAMA = {
 
 def test_the_fewest_nodes_need_be_no_power_of_two(command, tmp_path):
     safe = command("size", "--json", "--nodes", "3", **LLAMA)
-    assert safe["fewest_nodes"] == {"h100-sxm-80gb": 4} and "95% chance" in safe["sizes"][0]["reason"]
+    assert (
+        safe["fewest_nodes"] == {"h100-sxm-80gb": 4} and "min_fit_probability" in safe["sizes"][0]["reason"]
+    )
     found = command("size", "--json", "--nodes", "2-3", **LLAMA, search={"min_fit_probability": 0})
     assert found["fewest_nodes"] == {"h100-sxm-80gb": 3}
     two, three = found["sizes"]

@@ -35,11 +35,10 @@ def test_feedback_and_a_validation_that_changes_nothing(tmp_path, capfd):
 
     last, predicted = rows[-1], autopar.estimate(run_job(out, plan=plan))
     assert last["tokens_per_s"] == pytest.approx(4 * 16 / (last["step_time_s"] + last["data_time_s"]))
-    assert last["mfu"] / last["tokens_per_s"] == pytest.approx(predicted.mfu / predicted.tokens_per_s)
+    rate = predicted.useful_tokens_per_s
+    assert last["mfu"] / last["useful_tokens_per_s"] == pytest.approx(predicted.mfu / rate)
     line = [line for line in capfd.readouterr().err.splitlines() if line.startswith("step 4/4")][-1]
-    assert (
-        f"(predicted {predicted.tokens_per_s:,.0f})" in line and f"({predicted.peak_memory_gib:.3g})" in line
-    )
+    assert f"(predicted {rate:,.0f})" in line and f"({predicted.peak_memory_gib:.3g})" in line
     board = events.EventAccumulator(str(out / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(column(rows))
 
