@@ -48,4 +48,4 @@ def _first_job(sets: list[str]) -> "Job":
         return starter_job(sets)
     cluster = {"device": name, "nodes": 1, "devices_per_node": cards.count}
     cluster["host_memory_gib"] = host_memory_gib()
-    return starter_job_for(cluster, cards.memory_gib, cards.has_bf16, sets)
+    return starter_job_for(cluster, sets)

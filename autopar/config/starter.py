@@ -55,22 +55,20 @@ def starter_job(overrides: Iterable[str]) -> Job:
         return job
     cluster = {"device": job.cluster.device, "nodes": 1, "devices_per_node": 1}
     cluster["devices_per_node"] = load_job(_JOB | {"cluster": cluster}, overrides).cluster.devices_per_node
-    card = device_entries()[str(catalog_name(job.cluster.device))]
-    return starter_job_for(cluster, card["memory_gib"], card["architecture"] != "turing", overrides)
+    return starter_job_for(cluster, overrides)
 
 
-def starter_job_for(
-    cluster: dict[str, Any], card_gib: float, has_bf16: bool, overrides: Iterable[str]
-) -> Job:
+def starter_job_for(cluster: dict[str, Any], overrides: Iterable[str]) -> Job:
     """A first job that fits these cards, with a batch that they can share evenly."""
-    cards = cluster["devices_per_node"]
+    card = device_entries()[str(catalog_name(cluster["device"]))]
+    cards, card_gib = cluster["devices_per_node"], card["memory_gib"]
     training: dict[str, Any] = dict(
         _JOB["training"] if cards * card_gib >= _FULL_TRAINING_GIB else _FINE_TUNE
     )
     training["global_batch_size"] = -(-training["global_batch_size"] // cards) * cards
     if card_gib < _LORA_CARD_GIB:
         training["dtypes"] = {"frozen_weights": "nf4"}
-    if not has_bf16:
+    if card["architecture"] == "turing":  # It has no bf16.
         training["precision"] = "fp16"
     return load_job(_JOB | {"cluster": cluster, "training": training}, overrides)
 

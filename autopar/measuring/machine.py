@@ -11,7 +11,6 @@ from autopar.hardware.figures import GIB
 
 # In a container, the kernel reports the whole host's memory, and this file holds what we may use of it.
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_AMPERE = 8  # The first compute capability that multiplies in bf16.
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,6 @@ class Cards:
     title: str  # As the driver names them.
     count: int
     memory_gib: float
-    has_bf16: bool
 
 
 def visible_cards() -> Cards | None:
@@ -27,8 +25,8 @@ def visible_cards() -> Cards | None:
     if not torch.cuda.is_available():
         return None
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    kinds = Counter((card.name, round(card.total_memory / GIB, 1), card.major >= _AMPERE) for card in found)
-    cards = (Cards(title, count, gib, has_bf16) for (title, gib, has_bf16), count in kinds.items())
+    kinds = Counter((card.name, round(card.total_memory / GIB, 1)) for card in found)
+    cards = (Cards(title, count, gib) for (title, gib), count in kinds.items())
     return max(cards, key=lambda kind: kind.count * kind.memory_gib)
 
 

@@ -15,6 +15,7 @@ from autopar.plan.engines.shared_rules import (
     dispatcher_suits_device,
     float8_alignment,
     frozen_formats,
+    gradients_follow_master_weights,
     tp_overlap_needs_sp,
     tp_splits_logits,
 )
@@ -114,11 +115,7 @@ class Torchtitan(Engine):
             lambda zero_stage, cp_size, ep_size: (zero_stage > 0) | (cp_size * ep_size == 1),
         )
         yield Rule("async_tp needs training.compile", lambda async_tp, compile: ~async_tp | compile)
-        yield Rule(
-            "gradients are in bf16 exactly where there are no master weights; for that, set training.dtypes "
-            "to {master_weights: none, gradients: bf16, optimizer_states: bf16}",
-            lambda gradients, master_weights: (gradients == "bf16") == (master_weights == "none"),
-        )
+        yield gradients_follow_master_weights()
         yield Rule(
             "without master weights, the moments are in bf16 too",
             lambda optimizer_states, master_weights: (

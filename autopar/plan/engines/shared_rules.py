@@ -22,6 +22,14 @@ def frozen_formats(workload: "Workload", *formats: str) -> Rule:
     )
 
 
+def gradients_follow_master_weights() -> Rule:
+    return Rule(
+        "gradients are in bf16 exactly where there are no master weights; for that, set training.dtypes "
+        "to {master_weights: none, gradients: bf16, optimizer_states: bf16}",
+        lambda gradients, master_weights: (gradients == "bf16") == (master_weights == "none"),
+    )
+
+
 def tp_splits_logits() -> Rule:
     return Rule("tp always splits the logits", lambda loss_parallel, tp_size: loss_parallel | (tp_size == 1))
 

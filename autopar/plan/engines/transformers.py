@@ -8,7 +8,7 @@ from autopar.options import Rule
 from autopar.options.execution import offloads_parameters
 from autopar.options.recompute import FULL, NONE
 from autopar.plan.engines.base import Engine
-from autopar.plan.engines.shared_rules import frozen_formats
+from autopar.plan.engines.shared_rules import frozen_formats, gradients_follow_master_weights
 
 if TYPE_CHECKING:
     from autopar.plan.workload import Workload
@@ -49,11 +49,7 @@ class Transformers(Engine):
             "only FSDP offloads, and it needs several devices",
             lambda offload, dp_shard_size: ~offloads_parameters(offload) | (dp_shard_size > 1),
         )
-        yield Rule(
-            "gradients are in bf16 exactly where there are no master weights; for that, set training.dtypes "
-            "to {master_weights: none, gradients: bf16, optimizer_states: bf16}",
-            lambda gradients, master_weights: (gradients == "bf16") == (master_weights == "none"),
-        )
+        yield gradients_follow_master_weights()
         yield Rule(
             "the moments are in the format of the trained weights, or in int8",
             lambda optimizer_states, master_weights: (
