@@ -20,9 +20,9 @@ def sleep_for_ever():
 
 
 def cap_memory():
-    """Lets this process map only 48 MiB more, as `ulimit -v` would."""
+    """Lets this process map only 96 MiB more, as `ulimit -v` would: too little for 64 MiB twice."""
     mapped = int(re.search(r"VmSize:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + (48 << 20), resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (96 << 20), resource.RLIM_INFINITY))
 
 
 MISHAPS = {
