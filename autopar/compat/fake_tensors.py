@@ -12,12 +12,11 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import _disable_current_modes
 
+from autopar.compat.pytorch import without_modes
 from autopar.compat.targets import require
 
-__all__ = ["FakeTensor", "FakeTensorMode", "fake_group", "without_modes"]
-without_modes = _disable_current_modes
+__all__ = ["FakeTensor", "FakeTensorMode", "fake_group"]
 
 
 @contextmanager
@@ -29,7 +28,7 @@ def fake_group(rank: int, world_size: int) -> Iterator[None]:
 
     def infer_unseen(*args: Any, **kwargs: Any) -> Any:
         # DTensor finds shapes by running an op at its unsharded size, which no rank ever holds.
-        with _disable_current_modes():
+        with without_modes():
             return infer(*args, **kwargs)
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "without_modes"]
+without_modes = _disable_current_modes
 
 READ_VALUE = torch.ops.aten._local_scalar_dense.default  # The op behind `Tensor.item`.
 GROUPED_MATMUL = torch.ops.aten._grouped_mm.default

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autopar.compat.fake_tensors import FakeTensor, FakeTensorMode, fake_group, without_modes
-from autopar.compat.pytorch import GROUPED_MATMUL, READ_VALUE, tree_leaves
+from autopar.compat.fake_tensors import FakeTensor, FakeTensorMode, fake_group
+from autopar.compat.pytorch import GROUPED_MATMUL, READ_VALUE, tree_leaves, without_modes
 from autopar.config.job import Job
 from autopar.measuring.routing import routed_experts, runner_of
 from autopar.models import experts

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from autopar.compat.pytorch import without_modes
 from autopar.errors import InputError
 from autopar.weights.shards import EncodedShard, Index, Shard
 
@@ -30,7 +31,8 @@ def _dynamic_map(is_signed: bool) -> list[float]:
         raise InputError(
             "training.dtypes.optimizer_states int8 needs torchao; run: pip install torchao"
         ) from None
-    return create_dynamic_map(signed=is_signed)
+    with without_modes():  # A dry run's fake values would stay in the cache, and spoil a later real run.
+        return create_dynamic_map(signed=is_signed)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

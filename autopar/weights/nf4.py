@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from autopar.compat.pytorch import without_modes
 from autopar.errors import InputError
 from autopar.models.nf4 import NF4_BLOCK, NF4_BLOCK_BYTES
 from autopar.weights.shards import EncodedShard, Index
@@ -30,8 +31,9 @@ def _torchao() -> tuple[Any, list[float]]:
         raise InputError(
             "training.dtypes.frozen_weights nf4 needs torchao; run: pip install torchao"
         ) from None
-    sample = to_nf4(torch.ones(NF4_BLOCK, device="cpu"), NF4_BLOCK, 1)
-    return type(sample).convert_to_norm_float_weight, sample.nf4.tolist()
+    with without_modes():  # A dry run's fake values would stay in the cache, and spoil a later real run.
+        sample = to_nf4(torch.ones(NF4_BLOCK, device="cpu"), NF4_BLOCK, 1)
+        return type(sample).convert_to_norm_float_weight, sample.nf4.tolist()
 
 
 def level_pairs(dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -7,6 +7,8 @@ import autopar
 from autopar.launch.starting import run_ranks
 from autopar.measuring.dry_run import dry_run
 from autopar.measuring.timed_run import timed_steps
+from autopar.training import narrow_states
+from autopar.weights import nf4
 from tests.helpers import job, job_tree, tiny
 from tests.helpers.commands import run_command
 
@@ -58,3 +60,15 @@ def test_zero_2_on_a_frozen_base_peaks_in_its_first_gathers(tmp_path, monkeypatc
         accelerator={"zero_stage": 2},
     )
     assert abs(dry_run(stated).estimate_error) < 0.03
+
+
+def test_a_dry_run_leaves_the_levels_of_int8_and_nf4_true_for_a_later_real_run():
+    tables = (lambda: narrow_states._dynamic_map(True), lambda: nf4._torchao()[1])
+    narrow_states._dynamic_map.cache_clear()
+    nf4._torchao.cache_clear()
+    dtypes = {"frozen_weights": "nf4", "optimizer_states": "int8"}
+    training = {"seq_len": 8, "global_batch_size": 2, "lora": {"rank": 2}, "dtypes": dtypes}
+    model = tiny("llama", num_hidden_layers=1, hidden_size=64, intermediate_size=128)
+    dry_run(job(model, cluster={"devices_per_node": 1}, training=training))
+    for levels in (table() for table in tables):
+        assert levels == sorted(set(levels)) and levels[0] < -0.99 and levels[-1] == 1
