@@ -20,9 +20,12 @@ def sleep_for_ever():
 
 
 def cap_memory():
-    """Lets this process map only 96 MiB more, as `ulimit -v` would: too little for 64 MiB twice."""
-    mapped = int(re.search(r"VmSize:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + (96 << 20), resource.RLIM_INFINITY))
+    """Lets this process take only 96 MiB more, as `ulimit -d` would: too little for 64 MiB twice.
+
+    A limit on the address space would also count the 64 MiB that glibc reserves for each new thread.
+    """
+    held = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    resource.setrlimit(resource.RLIMIT_DATA, (held + (96 << 20), resource.RLIM_INFINITY))
 
 
 MISHAPS = {

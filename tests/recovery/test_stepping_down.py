@@ -56,9 +56,10 @@ def test_one_local_rank_s_failed_allocation_steps_all_down(tmp_path, capfd, monk
     assert plan.read_text() == text and (out / "safer-plan.yaml").read_text() == "mine"
     run_command(capfd, "codegen", "check", plan)
 
-    monkeypatch.setenv("MISHAP", "cap 1 5")
-    said = run_command(capfd, "train", plan, "--set", "training.steps=5").err
-    assert "Not taking" in said and "Stepping down" not in said and len(metrics(out)) == 5
+    # The cap comes in the second step after resuming, because the first one also starts threads.
+    monkeypatch.setenv("MISHAP", "cap 1 6")
+    said = run_command(capfd, "train", plan, "--set", "training.steps=6").err
+    assert "Not taking" in said and "Stepping down" not in said and len(metrics(out)) == 6
 
 
 def test_two_nodes_under_torchrun_step_down_together(tmp_path, unbroken):
