@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator
 
 from autopar.cost.engines import profile_of
-from autopar.cost.engines.quantization import is_too_large_to_load
 from autopar.errors import AutoparWarning
 from autopar.graph.routed import unrouted_blocks
 from autopar.hardware.calibration import Calibration
@@ -21,11 +20,6 @@ def _assumptions(workload: Workload, calibration: Calibration | None) -> Iterato
     job = workload.job
     if "name" not in job.optimizer.model_fields_set:
         yield "the job states no optimizer, so it is priced as AdamW; set optimizer.name to say which"
-    if job.engine in ("transformers", "deepspeed") and is_too_large_to_load(workload):
-        yield (
-            "Transformers loads the whole 4-bit base on each device before it is sharded, and this one is "
-            "too large for that, so `autopar export` refuses it; engine torch loads only a rank's part"
-        )
     if unwritten := _beyond_export(workload):
         yield f"`autopar export` cannot write {unwritten} for {job.engine}, so state the plan there by hand"
     fitted_to = calibration.engine if calibration else workload.hardware.calibrated_engine

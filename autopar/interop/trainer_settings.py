@@ -8,7 +8,6 @@ from typing import Any
 
 from autopar.config.loading import load_job
 from autopar.cost.engines.deepspeed import REDUCE_BUCKET_SIZE
-from autopar.cost.engines.quantization import is_too_large_to_load
 from autopar.graph.no_decay import named_parameters
 from autopar.interop.fields import stated
 from autopar.interop.run_settings import states_data
@@ -42,12 +41,6 @@ def check(export: Export) -> None:
         job.data.packing and not _keeps_documents_apart(export),
         "data.packing: in Transformers' code for this model, packed documents would see each other",
         "data.packing=false",
-    )
-    refuse_if(
-        is_too_large_to_load(export.workload) and (export.plan.dp_shard_size > 1 or export.plan.offload),
-        "a 4-bit base that is larger than one device: each rank would load all of it there before it is "
-        "sharded. `autopar train` loads only a rank's part",
-        "engine=torch, and train it with autopar",
     )
     refuse_if(job.training.vision_tokens, "images: the rows hold only text", "training.vision_tokens=0")
 

@@ -1,4 +1,4 @@
-"""How engine torch stores frozen weights. The rules, the cost model and the runtime all read this."""
+"""How frozen weights are stored. The rules, the cost model and the runtime all read this."""
 
 from typing import Any
 
@@ -9,9 +9,11 @@ from autopar.hardware.collectives import Array
 from autopar.models.blocks import join
 from autopar.models.nf4 import NF4_BLOCK, NF4_BLOCK_BYTES
 
-__all__ = ["NF4_BLOCK", "NF4_BYTES", "quantized_names", "skips_fsdp"]
-
-NF4_BYTES = NF4_BLOCK_BYTES / NF4_BLOCK  # Of one element.
+# These three are for one element. The first is engine torch's format, and the others are bitsandbytes'.
+NF4_BYTES = NF4_BLOCK_BYTES / NF4_BLOCK
+CODE_BYTES = 0.5
+# Double quantization keeps a byte for each block's scale, and an fp32 scale for every 256 of those.
+DOUBLE_QUANTIZED_SCALE_BYTES = (1 + 4 / 256) / NF4_BLOCK
 
 
 def quantized_names(layer_type: LayerType) -> tuple[str, ...]:

@@ -51,11 +51,10 @@ def test_llama_8b_with_lora_fits_one_4090_without_offload(engine):
     assert best.estimate.fits and not best.job.accelerator.offload
 
 
-@pytest.mark.parametrize("engine", ["torch", "transformers"])
-def test_llama_70b_fits_two_4090s_with_qlora_but_not_with_lora(engine):
-    stated = on_4090s("llama-3.1-70b", 2, engine, dtypes={"frozen_weights": "nf4"})
+def test_llama_70b_fits_two_4090s_with_qlora_but_not_with_lora():
+    stated = on_4090s("llama-3.1-70b", 2, "torch", dtypes={"frozen_weights": "nf4"})
     assert autopar.search(stated, storage="memory", top=1).plans[0].estimate.fits
-    unquantized = on_4090s("llama-3.1-70b", 2, engine)
+    unquantized = on_4090s("llama-3.1-70b", 2, "torch")
     assert not Frontier(unquantized, space_of(unquantized), 1).settle()
 
 

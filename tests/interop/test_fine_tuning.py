@@ -302,6 +302,15 @@ def test_a_4_bit_base_must_fit_one_device_while_it_loads(target):
     assert exported(6.5).text
 
 
+@pytest.mark.parametrize("engine", ["transformers", "deepspeed"])
+def test_a_search_offers_no_4_bit_base_that_cannot_be_loaded(engine):
+    training = {"seq_len": 512, "global_batch_size": 8, "lora": {}, "dtypes": {"frozen_weights": "nf4"}}
+    cluster = {"device": "rtx-4090", "devices_per_node": 4}
+    stated = job("llama-3.1-70b", engine=engine, cluster=cluster, training=training)
+    with pytest.raises(InputError, match="set engine to torch"):
+        autopar.search(stated, storage="memory")
+
+
 def test_deepspeeds_two_buckets_take_no_more_than_is_priced():
     stated = job(engine="deepspeed", accelerator={"zero_stage": 1})
     zero = settings_of(export_job(stated, "deepspeed").text).ARGUMENTS["deepspeed"]["zero_optimization"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from autopar.graph.records import LayerType
-from autopar.plan.frozen import NF4_BLOCK, NF4_BYTES, quantized_names
+from autopar.plan.frozen import CODE_BYTES, DOUBLE_QUANTIZED_SCALE_BYTES, NF4_BYTES, quantized_names
 from autopar.plan.workload import Workload
 
 
@@ -28,26 +28,11 @@ class Quantization:
 
 # Engine torch looks the codes up and scales them with plain PyTorch ops.
 OWN_NF4 = Quantization(sharded_bytes=NF4_BYTES, traffic_bytes=10.5, kernels=6, covers_experts=False)
-# Double quantization keeps a byte for each block's scale, and an fp32 scale for every 256 of those.
 # One kernel reads the codes and writes 16 bits. GPTQ's int4, in groups of 128, is within 1% of this size.
 BITSANDBYTES = Quantization(
-    sharded_bytes=0.5,
-    replicated_bytes=(1 + 4 / 256) / NF4_BLOCK,
+    sharded_bytes=CODE_BYTES,
+    replicated_bytes=DOUBLE_QUANTIZED_SCALE_BYTES,
     traffic_bytes=2.6,
     kernels=4,
     covers_experts=True,
 )
-
-
-def is_too_large_to_load(workload: Workload) -> bool:
-    """Whether a base in nf4 overflows a device under Transformers, which quantizes all of it on each rank."""
-    graph = workload.graph
-    if workload.job.training.dtypes.frozen_weights != "nf4":
-        return False
-    packed, total = BITSANDBYTES.sharded_bytes + BITSANDBYTES.replicated_bytes, 0.0
-    layers = (graph.layer_type(layer.kind) for layer in graph.layers_in_use)
-    for layer_type in (graph.embedding, graph.head, *layers):
-        quantized = BITSANDBYTES.names(workload, layer_type)
-        for each in (each for each in layer_type.parameters if each.tied_to is None):
-            total += each.size * (packed if each.name in quantized else graph.element_bytes)
-    return total > workload.hardware.usable_bytes

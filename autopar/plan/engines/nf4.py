@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from autopar.models.blocks import Segment
 from autopar.models.handlers import is_built_in
+from autopar.models.nf4 import NF4_BLOCK
 from autopar.models.spec import spec_of
 from autopar.options import Rule
-from autopar.plan.frozen import NF4_BLOCK, quantized_names
+from autopar.plan.frozen import quantized_names
 
 if TYPE_CHECKING:
     from autopar.plan.workload import Workload

@@ -9,6 +9,7 @@ from autopar.options.execution import offloads_parameters
 from autopar.options.recompute import FULL, NONE
 from autopar.plan.engines.base import Engine
 from autopar.plan.engines.shared_rules import frozen_formats, gradients_follow_master_weights
+from autopar.plan.frozen import CODE_BYTES, DOUBLE_QUANTIZED_SCALE_BYTES, quantized_names
 
 if TYPE_CHECKING:
     from autopar.plan.workload import Workload
@@ -81,6 +82,20 @@ def has_liger(workload: "Workload") -> bool:
     return workload.graph.model_type.removesuffix("_text") in _LIGER_FAMILIES.split()
 
 
+def _is_too_large_to_load(workload: "Workload") -> bool:
+    """Whether a base in nf4 overflows a device under Transformers, which quantizes all of it on each rank."""
+    graph = workload.graph
+    if workload.job.training.dtypes.frozen_weights != "nf4":
+        return False
+    packed, total = CODE_BYTES + DOUBLE_QUANTIZED_SCALE_BYTES, 0.0
+    layers = (graph.layer_type(layer.kind) for layer in graph.layers_in_use)
+    for layer_type in (graph.embedding, graph.head, *layers):
+        quantized = quantized_names(layer_type)
+        for each in (each for each in layer_type.parameters if each.tied_to is None):
+            total += each.size * (packed if each.name in quantized else graph.element_bytes)
+    return total > workload.hardware.usable_bytes
+
+
 def trainer_rules(workload: "Workload") -> Iterator[Rule]:
     """What holds of the Trainer, whether FSDP or DeepSpeed shards its states."""
     job = workload.job
@@ -99,6 +114,13 @@ def trainer_rules(workload: "Workload") -> Iterator[Rule]:
         "set training.dtypes.frozen_weights to auto",
         lambda: not has_stacked_experts or job.training.dtypes.frozen_weights not in ("nf4", "int4"),
     )
+    if _is_too_large_to_load(workload):
+        reason = (
+            "the 4-bit base is larger than one device, and each rank would load all of it there before it is "
+            "sharded or offloaded; set engine to torch, which loads only a rank's part"
+        )
+        yield Rule(reason, lambda: job.cluster.devices == 1)
+        yield Rule(reason, lambda offload: ~offloads_parameters(offload))
     if not has_liger(workload):
         lacked = f"Liger has no kernels for a {workload.graph.model_type} model"
         yield Rule(lacked, lambda kernels: kernels == "none")

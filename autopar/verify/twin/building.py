@@ -16,8 +16,8 @@ from autopar.graph.records import LayerType, ModelGraph
 from autopar.models.blocks import join
 from autopar.models.configs import load_config
 from autopar.models.images import takes_images
+from autopar.models.nf4 import NF4_BLOCK
 from autopar.options import registered_options
-from autopar.plan.frozen import NF4_BLOCK
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload, workload_of
