@@ -1,6 +1,6 @@
-"""Write the job's JSON Schema, from its classes, the options' registry and the tables of docs/job.md.
+"""Write the job's JSON Schema and the tables of docs/job.md, from its classes and the options' registry.
 
-A test keeps it current.
+A test keeps both current.
 """
 
 import json
@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from autopar.config.job import Job
 from autopar.config.starter import SCHEMA_PATH
-from autopar.options import registered_options
+from scripts.job_reference import meanings, with_current_tables
 
 MANUAL = Path(__file__).parents[1] / "docs" / "job.md"
 # With a unit, in quotes or with underscores; the loader has the last word on such text.
@@ -43,6 +43,8 @@ class _AsWritten(GenerateJsonSchema):
     def model_schema(self, schema: Any) -> Any:
         tree = super().model_schema(schema)
         for name, field in schema["cls"].model_fields.items():
+            if meaning := meanings().get((schema["cls"].__name__, name)):
+                tree["properties"][name]["description"] = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", meaning)
             for alias in getattr(field.validation_alias, "choices", ()):
                 tree["properties"][alias] = tree["properties"][name]
         return tree
@@ -56,29 +58,12 @@ def _in_any_case(words: list[Any]) -> dict[str, str]:
     return {"type": "string", "pattern": f"^({'|'.join(spelled)})$"}
 
 
-def _meanings() -> dict[str, str]:
-    """By the key as the manual's tables give it. An option's meaning is the one that it declares."""
-    meanings = {}
-    for keys, meaning in re.findall(r"^\| (`.*?) \|.*\| (.+) \|$", MANUAL.read_text(), re.MULTILINE):
-        plain = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", meaning)
-        meanings |= dict.fromkeys(re.findall(r"`(.*?)`", keys), plain)
-    return meanings | {option.key: option.meaning for option in registered_options()}
-
-
 def schema_text() -> str:
-    schema, meanings = Job.model_json_schema(schema_generator=_AsWritten), _meanings()
-    sections = {"": schema} | {
-        name.removesuffix("Section").lower() + ".": section
-        for name, section in schema["$defs"].items()
-        if name.endswith("Section")
-    }
-    for prefix, section in sections.items():
-        for name, entry in section["properties"].items():
-            if meaning := meanings.get(prefix + name) or meanings.get(name):
-                entry["description"] = meaning
+    schema = Job.model_json_schema(schema_generator=_AsWritten)
     about = {"$schema": _AsWritten.schema_dialect, "title": "autopar job", "description": "See docs/job.md."}
     return json.dumps(about | schema | about, separators=(",", ":")) + "\n"
 
 
 if __name__ == "__main__":
     SCHEMA_PATH.write_text(schema_text())
+    MANUAL.write_text(with_current_tables(MANUAL.read_text()))

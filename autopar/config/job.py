@@ -1,4 +1,7 @@
-"""The job: the one file that configures everything."""
+"""The job: the one file that configures everything.
+
+The docstring under a key is its entry in docs/job.md and in the schema; scripts/make_schema.py copies it.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -44,13 +47,21 @@ class ModelSection(Section):
     pretrained_model_name_or_path: Text | None = Field(
         None, validation_alias=AliasChoices("pretrained_model_name_or_path", "model_name_or_path")
     )
+    """A preset, hub id, folder or config file."""
     name: Text | None = None
+    """A registered `ModelSpec`."""
     module: Text | None = None
-    revision: Text | None = None  # A hub model's branch, tag or commit.
-    weights: Text | None = None  # A folder to load them from, or RANDOM_WEIGHTS.
+    """A module or `.py` file to import first, which registers specs."""
+    revision: Text | None = None
+    """A hub model's branch, tag or commit; by default, `main`."""
+    weights: Text | None = None
+    """A checkpoint folder to start from, or `random` to train from scratch; by default, the model's own."""
     config_overrides: dict[str, JsonValue] = Field(default_factory=dict)
+    """Fields of the model's config."""
     attn_implementation: Annotated[Literal["sdpa", "eager"], AnyCase] = "sdpa"
+    """`eager` is unfused, and keeps the sequence x sequence scores."""
     op_counts: tuple[OpCount, ...] = ()
+    """[Figures that replace traced ones](models.md#op-counts)."""
 
     @model_validator(mode="before")
     @classmethod
@@ -78,24 +89,49 @@ class Oversubscription(Section):
 
 class ClusterSection(Section):
     device: Text
+    """A name from the [catalog](../autopar/hardware/devices.yaml), the name that the driver reports, or your
+    own. A bare `a100` or `h100` is the 80 GB SXM part; results name the part. `cpu` is processes on this
+    machine."""
     nodes: Count = 1
+    """Machines in the cluster."""
     devices_per_node: Count = 8
+    """The default is 1 for an RTX card, an A10, an L4 or a T4."""
     memory_gib: Gib | None = None
+    """The memory of one device."""
     tflops: Rate | None = None
+    """The dense peak rate in 16 bits."""
     fp8_tflops: Rate | None = None
+    """The dense peak rate in float8."""
     fp32_tflops: Rate | None = None
+    """The dense peak rate in fp32."""
     memory_gb_per_s: GbPerS | None = None
+    """Memory bandwidth."""
     intra_node_gb_per_s: GbPerS | None = None
+    """The link speed within a node, for each device, each way."""
     inter_node_gb_per_s: GbPerS | None = None
-    node_network_gb_per_s: GbPerS | None = None  # Of a whole node, instead of inter_node_gb_per_s.
-    nvlink_domain: Count | None = None  # The devices that share the fast links; by default, one node's.
+    """The link speed between nodes, for each device, each way."""
+    node_network_gb_per_s: GbPerS | None = None
+    """Instead of `inter_node_gb_per_s`: the network of a whole node, each way, as clouds quote it. 3,200 Gb/s
+    is 400."""
+    nvlink_domain: Count | None = None
+    """The devices that share the fast links; by default, one node's. It is 72 in a GB200 or GB300 NVL72,
+    whose `devices_per_node` is 4. A job takes [equally many nodes from each domain](cost-model.md#links)."""
     oversubscription: Oversubscription | None = None
+    """With `{ratio: 4, nodes_per_switch: 16}`, a quarter of what those nodes can send may leave their
+    switch."""
     host_memory_gib: Gib | None = None
+    """A node's memory, for `offload`; by default 128 for each device, or 223 beside a Grace."""
     host_link_gb_per_s: GbPerS | None = None
+    """The link from the host to each device, each way; by default 32, or 225 beside a Grace."""
     profile: Text | None = None
-    # A file, or the calibration itself, as a plan carries the one that its study's runs gave.
+    """A file from [`autopar profile`](calibration.md#profile), with measured rates."""
     calibration: Text | dict[str, JsonValue] | None = None
+    """A file from [`autopar calibrate`](calibration.md#calibrate) or `measure`, which applies on top of the
+    profile. A plan may hold [its study's calibration](calibration.md#learning-from-a-studys-runs) here
+    instead."""
     memory_margin: Fraction = 0.02
+    """The share of memory that a plan must leave free. The search also leaves room for [the estimate's
+    error](uncertainty.md)."""
 
     @property
     def devices(self) -> int:
@@ -135,12 +171,19 @@ class ClusterSection(Section):
 
 class LoraSection(Section):
     rank: Count = Field(8, validation_alias=AliasChoices("rank", "r"))
+    """The rank of each adapter."""
     alpha: Positive | None = Field(None, validation_alias=AliasChoices("alpha", "lora_alpha"))
-    target_modules: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None  # by default every linear
+    """An adapter's output is scaled by alpha / rank; by default, alpha is twice the rank."""
+    target_modules: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
+    """Names or globs, such as `q_proj`; by default `all-linear`, which is every linear of the layers."""
     dropout: Fraction = Field(0.0, validation_alias=AliasChoices("dropout", "lora_dropout"))
-    modules_to_save: tuple[Text, ...] = ()  # These are trained in full, and saved with the adapter.
-    use_rslora: Flag = False  # Scales by alpha / sqrt(rank), not alpha / rank.
-    merge: Flag = False  # Also saves the base with the adapter added in.
+    """Dropout on each adapter's input."""
+    modules_to_save: tuple[Text, ...] = ()
+    """Modules that are trained in full, and saved with the adapter."""
+    use_rslora: Flag = False
+    """Scale by alpha / sqrt(rank) instead."""
+    merge: Flag = False
+    """Also save the base with the adapter added in."""
 
     @field_validator("target_modules", mode="before")
     @classmethod
@@ -156,8 +199,9 @@ _AcceleratorOptions: Any = option_fields("accelerator")
 class DtypesSection(_DtypeOptions):
     """The formats in which the states are stored."""
 
-    # It is no option of the plan: `auto` is the compute precision, and a search never quantizes a model.
     frozen_weights: Annotated[Literal["auto", "fp32", "nf4", "int4"], AnyCase] = "auto"
+    """How a [frozen base](fine-tuning.md#the-frozen-base) is stored. `auto` is the compute precision, because
+    a search never quantizes a model."""
 
     @model_validator(mode="before")
     @classmethod
@@ -172,30 +216,60 @@ class DtypesSection(_DtypeOptions):
 
 class TrainingSection(_TrainingOptions):
     seq_len: Count
+    """Tokens in a sequence."""
     global_batch_size: Count
+    """Sequences in a step; the search never changes it."""
     precision: Annotated[Literal["fp32", "bf16", "fp16", "fp8"], AnyCase] = "bf16"
+    """The compute precision. `fp8` is bf16, with float8 matmuls in the layers."""
     dtypes: DtypesSection = Field(default_factory=DtypesSection)
     steps: Count = 1000
-    epochs: Positive | None = None  # Instead of steps.
+    """Optimizer steps in the run."""
+    epochs: Positive | None = None
+    """Instead of `steps`: [passes over the data](data.md#epochs-and-validation), which may be a fraction."""
     max_grad_norm: NonNegative | None = 1.0
+    """The norm at which gradients are clipped."""
     checkpoint_every: Whole = 500
+    """Steps between [checkpoints](running.md#checkpoints); with 0, only at the end and on SIGTERM."""
     checkpoints_kept: Count = 3
+    """How many of the newest checkpoints stay on disk."""
     validate_every: Whole = 100
+    """Steps between losses on the validation data; with 0, only at the end."""
     validation_steps: Count | None = None
+    """The most batches that a validation reads; by default, one pass."""
     tensorboard: Flag = False
+    """Also write the metrics to `tensorboard/` in `output_dir`."""
     timeout_s: Annotated[Positive, Field(le=10**6)] = 600.0
+    """A step that takes longer [ends the run](running.md#dead-and-hung-ranks); loading and saving get 5 times
+    as long."""
     on_oom: Annotated[Literal["step_down", "stop"], AnyCase] = "step_down"
+    """Whether a run that [runs out of memory](running.md#out-of-memory) goes on under a safer plan, or
+    ends."""
     output_dir: Text = "out"
+    """The folder for checkpoints, metrics and the trained model."""
     save_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
-    save_without_overrides: Flag = False  # Allows plan overrides that change what the saved model computes.
+    """The format of the trained model. With `auto`, each tensor keeps the dtype that it has in the base."""
+    save_without_overrides: Flag = False
+    """Train with `plan_overrides` that change the mathematics, though [the saved
+    model](fine-tuning.md#what-is-saved) will lack them."""
     seed: Whole = 0
+    """Seeds the random weights, the dropout and the order of the rows."""
     freeze: tuple[Text, ...] = ()
+    """Globs of parameters or modules that do not train, such as `model.layers.0`."""
     lora: LoraSection | None = None
-    reference_model: Flag = False  # Keeps a frozen copy of the model, for a loop of your own such as DPO.
+    """With this section, even an empty one, only [adapters](fine-tuning.md#loras-options) train."""
+    reference_model: Flag = False
+    """Leave room and time for [a frozen reference model](own-loop.md#a-reference-model) in your own loop. It
+    needs engine `torch`."""
     router_bias_rate: NonNegative = 1e-3
+    """How far a step moves the balancing bias of a router that has one."""
     low_precision: LowPrecisionSection = Field(default_factory=LowPrecisionSection)
+    """Its `dtype_schemes` are [number formats](overrides.md#built-in-families), by name."""
     vision_tokens: Whole = 0
+    """Patches that pass through the vision tower for each sequence. With 0, they are counted from the data's
+    [images](images.md)."""
     expert_imbalance: Annotated[Positive, Field(ge=1)] = 1.1
+    """The busiest expert-parallel rank's load over the mean. It is 1 for a benchmark that forces its router
+    to be balanced."""
 
     @model_validator(mode="before")
     @classmethod
@@ -209,16 +283,27 @@ class TrainingSection(_TrainingOptions):
 
 class OptimizerSection(Section):
     name: Annotated[Literal["adamw", "muon", "sgd"], AnyCase] = "adamw"
+    """It decides how many states are priced, so a job without it gets a warning."""
     lr: NonNegative = 3e-4
+    """The highest learning rate."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's decay rates."""
     eps: Positive = 1e-8
+    """AdamW's epsilon."""
     weight_decay: NonNegative = 0.0
-    no_decay: tuple[Text, ...] = ()  # Globs of parameters, or roles such as norm and bias.
+    """The rate of weight decay."""
+    no_decay: tuple[Text, ...] = ()
+    """Parameters that are not decayed: globs of their names, or the roles `norm`, `bias` and `embedding`."""
     momentum: Fraction | None = None
+    """With it, SGD keeps one state for each parameter. Muon's default is 0.95."""
     warmup_steps: Whole = 0
+    """Steps over which the rate rises to `lr`."""
     warmup_ratio: Annotated[NonNegative, Field(le=1)] | None = None
+    """Instead of `warmup_steps`: a share of `training.steps`, rounded up."""
     schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], AnyCase] = "constant"
+    """How the rate changes after the warm-up."""
     min_lr: NonNegative = 0.0
+    """The rate at which a decay ends."""
 
     @model_validator(mode="after")
     def _decays_downwards(self) -> Self:
@@ -239,19 +324,35 @@ class OptimizerSection(Section):
 
 class DataSection(Section):
     path: Text | None = None
+    """JSON Lines or Parquet files to train on."""
     validation_path: Text | None = None
+    """Such files for the validation loss."""
     dataset: Text | None = None
+    """Instead of `path`: a hub id, folder or file for the `datasets` library."""
     dataset_config: Text | None = None
+    """The dataset's subset."""
     split: Text | None = None
+    """The dataset's split to train on; by default, `train`."""
     validation_split: Text | None = None
-    validation_fraction: Fraction | None = None  # The share of the rows that is held out for validation.
+    """Its split for the validation loss."""
+    validation_fraction: Fraction | None = None
+    """Instead of a validation file or split: the share of the rows that is held out."""
     synthetic: Flag = False
+    """Instead of `path`: train on random tokens, to try a plan."""
     tokenizer: Text | None = None
-    chat_template: Annotated[str, Field(min_length=1)] | None = None  # A file, a name or Jinja text.
+    """A folder or hub id; by default, the model's."""
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
+    """A Jinja file, the name of one of the tokenizer's templates, or a template's text; by default, the
+    tokenizer's."""
     too_long: Annotated[Literal["auto", "truncate", "drop"], AnyCase] = "auto"
+    """What becomes of a conversation or labelled row over `seq_len`. With `auto` it is cut, unless that loses
+    over 5% of the tokens to learn."""
     shuffle: Flag = True
+    """Take the rows in a seeded random order."""
     packing: Flag = False
-    images: Flag = True  # If false, the rows' image columns are ignored, even for a model with a tower.
+    """Put several documents in a sequence, instead of padding."""
+    images: Flag = True
+    """If false, the rows' [image columns](images.md) are ignored."""
 
     @property
     def has_validation(self) -> bool:
@@ -282,12 +383,19 @@ class AcceleratorSection(_AcceleratorOptions):
 
 class SearchSection(Section):
     space: Text = "default"
-    min_fit_probability: Fraction = 0.95  # With 0, every plan that fits is ranked.
-    # `apply` writes the rest: where the plan came from, and which of its keys `train` may change.
+    """A [search space](search.md#spaces), by name or path."""
+    min_fit_probability: Fraction = 0.95
+    """The search ranks only plans with at least this [chance of fitting](uncertainty.md); 0 ranks all that
+    fit."""
     study: Text | None = None
+    """Written by `apply`: the study in which `train` [records its run](running.md#what-the-study-learns)."""
     storage: Text | None = None
-    chosen: dict[str, JsonValue] | None = None  # By dotted key, the value that the search chose.
-    among: dict[str, JsonValue] | None = None  # The list, or `auto`, that the job stated for a chosen key.
+    """Written by `apply`: where that study is stored."""
+    chosen: dict[str, JsonValue] | None = None
+    """Written by `apply`: the value that the search chose for each key. `train` [may
+    change](running.md#out-of-memory) those keys."""
+    among: dict[str, JsonValue] | None = None
+    """Written by `apply`: the list, or `auto`, that the job stated for a chosen key."""
 
 
 @dataclass(frozen=True)
@@ -301,17 +409,22 @@ class Job(Section):
     """A validated job. Make one with `autopar.load_job`."""
 
     version: Count = JOB_FORMAT_VERSION
+    """The job format."""
     model: ModelSection
     cluster: ClusterSection
     engine: Annotated[Literal["torch", "torchtitan", "megatron", "transformers", "deepspeed"], AnyCase] = (
         "torch"
     )
+    """What will run the plan. `torch` is autopar itself. A search keeps to [the engine's
+    rules](other-trainers.md#engines-rules)."""
     training: TrainingSection
     optimizer: OptimizerSection = Field(default_factory=OptimizerSection)
     data: DataSection = Field(default_factory=DataSection)
     accelerator: AcceleratorSection = Field(default_factory=AcceleratorSection)
     plan_overrides: tuple[PlanOverride, ...] = ()
+    """[Changes to the modules and their placements](overrides.md)."""
     codegen: Flag = True
+    """Use a generated bundle when training."""
     search: SearchSection = Field(default_factory=SearchSection)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)

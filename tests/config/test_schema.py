@@ -9,7 +9,8 @@ from autopar.config.files import parse_yaml
 from autopar.config.loading import load_job
 from autopar.config.starter import SCHEMA_PATH
 from autopar.errors import InputError
-from scripts.make_schema import schema_text
+from scripts.job_reference import meanings, with_current_tables
+from scripts.make_schema import MANUAL, schema_text
 from tests.helpers import ROOT, job_tree
 from tests.helpers.commands import run_command
 
@@ -23,6 +24,15 @@ def faults(tree):
 def test_the_shipped_schema_is_current():
     Draft202012Validator.check_schema(SCHEMA)
     assert SCHEMA_PATH.read_text() == schema_text(), "run scripts/python scripts/make_schema.py"
+
+
+def test_the_manual_s_tables_are_current_and_have_every_key():
+    page = MANUAL.read_text()
+    assert page == with_current_tables(page), "run scripts/python scripts/make_schema.py"
+    assert all(meaning in page for meaning in meanings().values())
+    for name in ("Model", "Cluster", "Training", "Lora", "Dtypes", "Optimizer", "Data", "Search"):
+        keys = SCHEMA["$defs"][f"{name}Section"]["properties"]
+        assert [key for key in keys if "description" not in keys[key]] == ["dtypes"] * (name == "Training")
 
 
 @pytest.mark.parametrize("folder", ["studies", "examples"])
