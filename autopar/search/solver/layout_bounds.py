@@ -1,5 +1,6 @@
 """Lower bounds on the step time and the memory of a grid's layouts, in three grades from the quickest."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -69,6 +70,7 @@ class LayoutBounds:
         self.host_limit_bytes = host_limit_bytes(pricer, chance)
         self._types = tuple(pricer.parts.of_layer.tolist())
         self._priced: dict[int, tuple[Candidates, Costs]] = {}  # By layout, the latest that were needed.
+        self._occupancy_rows: dict[int, dict[int, np.ndarray]] = defaultdict(dict)  # By pipeline size.
 
     def quick_s(self) -> np.ndarray:
         """For every layout, its layers' work spread evenly; infinite where its states alone do not fit."""
@@ -288,11 +290,10 @@ class LayoutBounds:
 
     def _occupancies(self, schedules: Schedule, option: np.ndarray, micro_batches: np.ndarray) -> np.ndarray:
         """A row for each pair of a schedule and a number of micro-batches."""
-        count, rows = len(schedules.name), []
+        count, known = len(schedules.name), self._occupancy_rows[schedules.ranks]
         codes, place = np.unique(micro_batches * count + option, return_inverse=True)
-        for m, index in (divmod(code, count) for code in codes.tolist()):
-            schedule = schedules.at(index)
-            rows.append(
-                occupancy(schedule, m, self._types, self.grid.by_layer.stated_splits(schedule.stages))
-            )
-        return np.array(rows)[place]
+        for code in (code for code in codes.tolist() if code not in known):
+            schedule = schedules.at(code % count)
+            stated = self.grid.by_layer.stated_splits(schedule.stages)
+            known[code] = occupancy(schedule, code // count, self._types, stated)
+        return np.array([known[code] for code in codes.tolist()])[place]
