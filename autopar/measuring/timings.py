@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from autopar.compat.pytorch import scaled_matmul
+from autopar.models import attention
+from autopar.models.attention import Attention, Pattern
 from autopar.parallel.collectives import Axis
 
 _MOST_CALLS = 2000
@@ -130,7 +132,9 @@ def _linear(inputs: Tensor, weight: Tensor, gradient: Tensor) -> tuple[Tensor, .
 
 
 def _attention(inputs: list[Tensor], gradient: Tensor) -> None:
-    output = functional.scaled_dot_product_attention(*inputs, is_causal=True)  # type: ignore[arg-type, misc]
+    """Goes through training's own choice of a kernel."""
+    query, key, value = inputs
+    output = attention.attend(query, key, value, Attention(Pattern(), query.shape[-1] ** -0.5))
     torch.autograd.grad(output, inputs, gradient)
 
 

@@ -1,18 +1,30 @@
 """The attention that autopar registers with Transformers. It never builds a sequence x sequence mask."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from autopar.compat import attention_kernels as kernels
 from autopar.compat.attention import attend_lower_right, device_kernel
+from autopar.errors import AutoparWarning
+from autopar.models.attention_bounds import FLEX_BLOCK
+from autopar.models.attention_limits import CUDNN_LENGTH_MULTIPLE, FLEX_WIDTHS, QUERY_BLOCK, fits_flash
+from autopar.models.flex_attention import attend_flex
+from autopar.models.fused_attention import fused_attention
 
 IMPLEMENTATION = "autopar"
-QUERY_BLOCK = 512
+_KERNEL_DTYPES = (torch.bfloat16, torch.float16)
+# Given a mask, cuDNN's backward returns NaN at some lengths once a query's scores are all far below zero.
+_BACKENDS_FOR_MASKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _HARMLESS_TENSOR_KEYWORDS = {"position_ids", "cache_position"}
 
 
@@ -36,7 +48,9 @@ class Attention:
     dropout: float = 0.0
     softcap: float | None = None
     sinks: Tensor | None = None  # a logit for each head that takes probability and gives no value
-    positions: Tensor | None = None  # [batch, keys], restarting at 0 with each packed document
+    # [batch, keys], restarting at 0 with each packed document. Bounds are cached by this tensor's memory,
+    # so it must not be one that compiled code has made, which reuses its buffers.
+    positions: Tensor | None = None
     keeps_scores: bool = False  # attn_implementation: eager
     look_ahead: Tensor | None = None  # [batch, keys]: how many later tokens each sees, as within an image
     most_ahead: int = 0  # the largest of those
@@ -96,8 +110,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> Tensor
     start = keys - queries
     if call.keeps_scores:
         return _attend_unfused(query, key, value, call, _visible(call, start, keys, (0, keys), query.device))
-    if _has_fused_kernel(query, key, value, call):
-        if not (call.pattern.causal and start > 0):
+    if kernels.is_fastest_with_cudnn(query.device) and not kernels.has_recent_cudnn():
+        _note("attention runs without cuDNN, and so slower than priced; install cuDNN 9.15.1 or later")
+    has_sdpa_kernel, is_late = _has_fused_kernel(query, key, value, call), call.pattern.causal and start > 0
+    window, chunk = (_if_shorter(reach, keys) for reach in (call.pattern.window, call.pattern.chunk))
+    if _suits_flash(query, key, value, call) and (not has_sdpa_kernel or is_late or _is_odd_for_cudnn(query)):
+        tensors = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        output, _ = fused_attention(*tensors, call.positions, call.sinks, window, chunk, call.scale)
+        return output.transpose(1, 2)
+    if has_sdpa_kernel:
+        if not is_late:
             return functional.scaled_dot_product_attention(
                 query,
                 key,
@@ -109,12 +131,66 @@ def attend(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> Tensor
             )
         if kernel := device_kernel(query, key, value, call.dropout):
             return attend_lower_right(kernel, query, key, value, call.dropout, call.scale)
+    if _suits_flex(query, key, value, call):
+        ahead = call.look_ahead if call.most_ahead else None
+        return attend_flex(query, key, value, call.positions, ahead, window, chunk, call.softcap, call.scale)
+    if query.device.type not in ("cpu", "meta"):
+        _note(
+            "some attention has no fused kernel here, and runs by blocks of queries, which is slower. "
+            "Kernels need an NVIDIA GPU from Ampere on, 16-bit floats, no attention dropout and heads of at "
+            "most 256; soft-capping and images also need training.compile, and an A100 or better"
+        )
     # Each block is recomputed in backward, so only the queries, keys and values are kept.
     blocks = [
         checkpoint(_attend_block, block, key, value, call, start + index * QUERY_BLOCK, use_reentrant=False)
         for index, block in enumerate(query.split(QUERY_BLOCK, dim=2))
     ]
     return torch.cat([block.transpose(1, 2) for block in blocks], dim=1).transpose(1, 2)
+
+
+@torch.compiler.assume_constant_result  # It then runs as a layer is compiled, and does not split the graph.
+def _note(text: str) -> bool:
+    _warn_once(text)
+    return True
+
+
+@cache
+def _warn_once(text: str) -> None:
+    warnings.warn(text, AutoparWarning, stacklevel=1)
+
+
+def _if_shorter(reach: int | None, keys: int) -> int | None:
+    return reach if reach and reach < keys else None
+
+
+def _suits_kernels(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> bool:
+    is_narrow = query.dtype in _KERNEL_DTYPES and query.dtype == key.dtype == value.dtype
+    return is_narrow and call.pattern.causal and not call.dropout
+
+
+def _suits_flash(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> bool:
+    return (
+        kernels.has_flash(query.device)
+        and _suits_kernels(query, key, value, call)
+        and not (call.softcap or call.most_ahead)
+        and fits_flash(key.shape[3], value.shape[3])
+    )
+
+
+def _is_odd_for_cudnn(query: Tensor) -> bool:
+    return kernels.is_fastest_with_cudnn(query.device) and query.shape[2] % CUDNN_LENGTH_MULTIPLE != 0
+
+
+def _suits_flex(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        and kernels.has_flex(query.device)
+        and _suits_kernels(query, key, value, call)
+        and call.sinks is None
+        and key.shape[3] == value.shape[3]
+        and key.shape[3] in FLEX_WIDTHS
+        and query.shape[2] >= FLEX_BLOCK  # Fewer queries would go to its kernel for decoding.
+    )
 
 
 def _has_fused_kernel(query: Tensor, key: Tensor, value: Tensor, call: Attention) -> bool:
@@ -144,7 +220,11 @@ def _attend_block(query: Tensor, key: Tensor, value: Tensor, call: Attention, st
     if call.softcap or call.sinks is not None:
         return _attend_unfused(query, key, value, call, visible)
     key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    return functional.scaled_dot_product_attention(query, key, value, visible, call.dropout, scale=call.scale)
+    may_choose_cudnn = visible is not None and kernels.has_flash(query.device)
+    with sdpa_kernel(_BACKENDS_FOR_MASKS) if may_choose_cudnn else nullcontext():
+        return functional.scaled_dot_product_attention(
+            query, key, value, visible, call.dropout, scale=call.scale
+        )
 
 
 def _visible(
