@@ -18,6 +18,7 @@ from autopar.compat.pytorch import (
     tree_leaves,
     tree_map,
 )
+from autopar.models.fused_attention import FUSED_ATTENTION
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
@@ -78,6 +79,8 @@ def _is_plain_attention(op: Any, args: Any, kwargs: Any) -> bool:
 
     A kernel with dropout must run again, as skipping its random numbers would change the layer's later masks.
     """
+    if op is FUSED_ATTENTION:  # Its further tensors are positions and sinks.
+        return True
     if not is_fused_attention(op):
         return False
     has_mask = any(isinstance(item, Tensor) for item in (*args[3:], *kwargs.values()))
