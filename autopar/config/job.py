@@ -123,6 +123,8 @@ class ClusterSection(Section):
     """A node's memory, for `offload`; by default 128 for each device, or 223 beside a Grace."""
     host_link_gb_per_s: GbPerS | None = None
     """The link from the host to each device, each way; by default 32, or 225 beside a Grace."""
+    scan_kernels: Flag = False
+    """Whether [the kernels of recurrent mixers](attention.md#scans) are installed on the cluster."""
     profile: Text | None = None
     """A file from [`autopar profile`](calibration.md#profile), with measured rates."""
     calibration: Text | dict[str, JsonValue] | None = None

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from autopar.compat import hugging_face
+from autopar.compat.scans import confine_kernels
 from autopar.config.job import Job
 from autopar.errors import AutoparError, InputError, one_line, suggest
 from autopar.models import attention, experts
@@ -32,6 +33,7 @@ def build_model(job: Job, config: Any = None) -> nn.Module:
         model = _build_spec(spec, job)
     else:
         model = build_transformers(config or load_config(job.model), with_tower=takes_images(job))
+    confine_kernels(model)
     model.train()
     for parameter in model.parameters():
         if not parameter.numel():  # Zero shared experts leave empty matrices, which no optimizer needs.

@@ -29,7 +29,7 @@ moe:
   replicated: [shared_expert_gate]
 # Functions of a family's modeling module that count as one op.
 scans:
-  torch_chunk_gated_delta_rule: {formula: delta_rule, kernel_package: fla}
-  mamba2_chunk_scan: {formula: mamba2, kernel_package: mamba_ssm}
+  torch_chunk_gated_delta_rule: {formula: delta_rule}
+  mamba2_chunk_scan: {formula: mamba2}
 # Config fields that declare multi-token-prediction layers, which Transformers does not build.
 mtp_fields: [num_nextn_predict_layers, mtp_num_hidden_layers]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from autopar.compat.hugging_face import scan_functions
 from autopar.errors import InputError
-from autopar.models.rules import rules
 from autopar.options.recompute import FULL, NONE, SELECTIVE_BY_OP
 from autopar.parallel.selective_checkpoint import selective_contexts
 from autopar.parallel.state import RuntimeState, wrap_forward
@@ -48,13 +46,9 @@ def checkpoint_fallback_scans(layer: nn.Module) -> Callable[..., Any] | None:
     """Returns a wrapper for `wrap_forward` that checkpoints a mixer's scans, or None if it has none.
 
     Without their kernel packages, Transformers runs scans in plain PyTorch, which would save many times their
-    inputs for backward.
+    inputs for backward. A kernel is checkpointed too, so that memory does not depend on what is installed.
     """
-    scans = [
-        (source, name)
-        for source, name in scan_functions(layer)
-        if find_spec(rules()["scans"][name]["kernel_package"]) is None
-    ]
+    scans = scan_functions(layer)
 
     def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         originals = [getattr(source, name) for source, name in scans]

@@ -38,6 +38,7 @@ from autopar.parallel.parameter_refs import ParameterRefs
 from autopar.parallel.pipeline.deferral import defer_weight_gradients
 from autopar.parallel.pipeline.stages import Stage, StageInfo
 from autopar.parallel.reference import Reference
+from autopar.parallel.scans import warn_of_missing_kernels
 from autopar.parallel.state import RuntimeState, wrap_forward
 from autopar.parallel.tensor.placement import Views, place
 from autopar.parallel.tensor.regions import Region
@@ -102,6 +103,8 @@ def build_parallel_model(job: Job, blueprint: Blueprint) -> ParallelModel:
     )
     with torch.device("meta"):
         skeleton = build_model(job).to("meta")
+    if job.cluster.scan_kernels and not is_cpu:
+        warn_of_missing_kernels(skeleton)
     runtime = RuntimeState(blueprint, mesh, job.training.seed)
     balancer = Balancer(runtime)
     infos = [
