@@ -90,6 +90,8 @@ class _StandIns(TorchFunctionMode):
             chunk=call.pattern.chunk,
             dropout=call.dropout > 0,
             alters_scores=bool(call.softcap) or call.sinks is not None,
+            has_sinks=call.sinks is not None,
+            caps_scores=bool(call.softcap),
         )
 
     def sdpa(

@@ -70,6 +70,8 @@ class CoreShape:
     chunk: int | None = None
     dropout: bool = False
     alters_scores: bool = False  # soft-capping or sinks
+    has_sinks: bool = False
+    caps_scores: bool = False
 
 
 @dataclass(frozen=True)
