@@ -4,6 +4,7 @@
 # The aliases include the name that the driver reports, without its maker and in lower case.
 # `architecture` decides which float8 recipes and kernels a device has. It also names the entry of
 # efficiency.yaml that says how near to these figures real kernels come, unless `kernels` names another.
+# `efficiency` changes single figures of that entry.
 # `mesh_links` marks a node without a switch: a device's rate is then split among that many links, one to
 # each other device.
 a100-sxm-40gb:
@@ -179,6 +180,7 @@ l40s-pcie-48gb:
   source: NVIDIA L40S data sheet; PCIe 4.0 x16. It is an Ada part, priced as a Hopper one
   aliases: [l40s]
   architecture: hopper
+  efficiency: {cudnn_gain: 0.0, flex_share: 0.0}
   tflops: 362
   fp8_tflops: 733
   fp32_tflops: 91.6

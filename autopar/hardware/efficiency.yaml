@@ -5,6 +5,9 @@ ampere: &gpu
   fp8_matmul: 0.60
   attention: 0.65  # FlashAttention-2, which is PyTorch's kernel too
   tuned_attention: 0.72
+  cudnn_attention: 0.0
+  cudnn_gain: 0.0
+  flex_share: 0.85
   memory: 0.70
   intra_node: 0.83
   inter_node: 0.91
@@ -34,6 +37,8 @@ hopper: &hopper
   fp8_matmul: 0.586
   attention: 0.29
   tuned_attention: 0.74
+  cudnn_attention: 0.58
+  cudnn_gain: 1.6
 # The H20 has a sixth of the H100's tensor rate and faster memory, so neither power nor operands limit it.
 h20:
   <<: *hopper
@@ -41,6 +46,7 @@ h20:
   fp8_matmul: 0.90
   attention: 0.60
   tuned_attention: 0.85
+  cudnn_gain: 0.0  # It runs cuDNN, at a rate that nobody has published.
   matmul_ramp: 48
   softmax_width: 16
 blackwell: &blackwell
@@ -49,6 +55,8 @@ blackwell: &blackwell
   fp8_matmul: 0.628
   attention: 0.16
   tuned_attention: 0.55
+  cudnn_attention: 0.47
+  cudnn_gain: 2.7
   matmul_ramp: 292
   softmax_width: 90
 # Blackwell Ultra computes exponentials twice as fast, which halves the softmax.
@@ -61,12 +69,14 @@ cdna3:
   fp8_matmul: 0.43
   attention: 0.22
   tuned_attention: 0.40
+  flex_share: 0.0
   intra_node: 0.70
 ascend:
   <<: *gpu
   matmul: 0.577
   attention: 0.35
   tuned_attention: 0.35
+  flex_share: 0.0
 # Cards on PCIe without a peer-to-peer path. NCCL copies their traffic through host memory, with kernels
 # that keep processors busy all the while, so it is slow and little of it hides behind work.
 workstation: &through_host
@@ -74,6 +84,7 @@ workstation: &through_host
   matmul: 0.69
   attention: 0.58
   tuned_attention: 0.58
+  flex_share: 0.0
   memory: 0.87
   intra_node: 0.20
   dp_exposure: 7.3
@@ -107,6 +118,9 @@ cpu:
   fp8_matmul: 0.80
   attention: 0.50
   tuned_attention: 0.50
+  cudnn_attention: 0.0
+  cudnn_gain: 0.0
+  flex_share: 0.0
   memory: 0.80
   intra_node: 0.80
   inter_node: 0.80

@@ -7,16 +7,19 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Efficiency:
-    """How near kernels come to the nominal figures. The first eight are shares of a nominal rate."""
+    """How near kernels come to the nominal figures. The first nine are shares of a nominal rate."""
 
     matmul: float
     fp8_matmul: float
     attention: float  # PyTorch's fused kernel
     tuned_attention: float  # one written for the device, as Transformer Engine has
+    cudnn_attention: float  # cuDNN's kernel, as engine torch calls it
     memory: float
     intra_node: float
     inter_node: float
     host_link: float
+    cudnn_gain: float  # its least rate over FlashAttention-2's; 0 where it is not the kernel that is priced
+    flex_share: float  # FlexAttention's rate over FlashAttention-2's; 0 where engine torch does not use it
     gather_share: float  # an all-gather's or a reduce-scatter's rate on a link, over an all-reduce's
     matmul_ramp: float  # inner dimension at which filling and draining a tile takes half the time
     softmax_width: float  # head width at which a score's matmuls take as long as its softmax
@@ -90,6 +93,10 @@ class Hardware:
     @property
     def has_bf16(self) -> bool:
         return self.architecture != "turing"
+
+    @property
+    def has_flash_attention(self) -> bool:
+        return self.architecture in ("ampere", "ada", "hopper", "blackwell", "rtx_blackwell")
 
     @property
     def devices(self) -> int:

@@ -11,7 +11,7 @@ LLAMA4 = tiny("llama4_text", num_local_experts=8, num_experts_per_tok=1, interme
 
 @pytest.mark.parametrize(
     ("model", "words"),
-    [(tiny("qwen3_next"), "delta rule"), (tiny("gpt_oss"), "sinks"), (LLAMA4, "every token")],
+    [(tiny("qwen3_next"), "delta rule"), (tiny("gemma2"), "soft-capping"), (LLAMA4, "every token")],
 )
 def test_what_lacks_a_kernel_is_named_on_that_engine_alone(model, words):
     with pytest.warns(autopar.AutoparWarning, match=words):

@@ -71,12 +71,14 @@ def test_an_engine_with_full_rows_pays_for_the_padding(tmp_path):
 
 
 def test_packed_attention_is_cheaper_only_where_the_kernel_skips_other_documents(tmp_path):
-    def attention_s(path, engine):
-        made = planned(path, data={"packing": True}, engine=engine)
+    def attention_s(path, engine, **changes):
+        made = with_values(planned(path, data={"packing": True}, engine=engine), changes)
         return autopar.estimate(made).time_breakdown_s["attention"]
 
     path = rows_file(tmp_path, [256] * 64)
-    assert attention_s(path, "torch") == pytest.approx(attention_s(None, "torch"))
+    by_blocks = {"cluster.device": "mi300x"}
+    assert attention_s(path, "torch", **by_blocks) == pytest.approx(attention_s(None, "torch", **by_blocks))
+    assert attention_s(path, "torch") < attention_s(None, "torch") / 3
     assert attention_s(path, "megatron") < attention_s(None, "megatron") / 3
 
 

@@ -104,7 +104,7 @@ def test_what_cannot_run_is_refused(sections, message):
         priced(**sections)
 
 
-def test_packed_documents_cost_more_only_where_attention_goes_by_blocks():
+def test_packed_documents_cost_more_only_where_they_take_a_slower_kernel():
     def attention_s(engine, packing):
         return priced(engine=engine, data={"packing": packing}).time_breakdown_s["attention"]
 

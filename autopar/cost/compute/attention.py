@@ -5,19 +5,22 @@ from typing import Any
 import numpy as np
 
 from autopar.cost.candidates import Candidates
+from autopar.cost.compute.attention_kernels import Kernel, kernel_for, rate_share
 from autopar.cost.compute.tables import Table, Work
 from autopar.cost.engines import CostProfile
 from autopar.graph.records import CoreShape
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
-from autopar.models.images import IMAGE_FAMILIES
+from autopar.models.attention_limits import CUDNN_LENGTH_MULTIPLE, QUERY_BLOCK
 from autopar.options.policy import Site
 from autopar.plan.workload import Workload
 
 # A fused kernel's backward redoes the scores, so it has five matmuls to forward's two.
 FUSED_BACKWARD = 2.5
 KEY_TILE = 128  # keys that a fused kernel takes at a time; the tile on the diagonal is half wasted
-QUERY_BLOCK = 512  # as models/attention.py, where no fused kernel applies
+# Engine torch's own op reorders, pads or merges around the kernel. Its backward holds this many more
+# tensors of the output's size: copies of its five inputs, and one of a gradient.
+OWN_OP_KERNELS, OWN_OP_COPIES = 8, 6
 
 
 def keys_seen(core: CoreShape, seq_len: int) -> float:
@@ -70,19 +73,27 @@ class Attentions(MixerTable):
         self.reach = self.row(lambda m, op: min(op.core.window or op.core.chunk or m.seq_len, m.seq_len))
         self.drops = self.row(lambda _, op: op.core.dropout, bool)
         self.alters = self.row(lambda _, op: op.core.alters_scores, bool)
-        is_special = self.alters | (self.reach < self.seq_len) | workload.job.data.packing
-        if workload.graph.takes_images and not IMAGE_FAMILIES[workload.graph.model_type].has_grids:
-            is_special |= self.row(lambda _, op: op.core.causal, bool)  # An image's tokens attend both ways.
-        if workload.hardware.is_cpu:
-            is_special |= self.drops | (self.key_width != self.value_width)
-        self.is_blockwise = is_special & (not profile.has_kernel_for_every_mixer)
+        self.kernel = self.row(lambda group, op: kernel_for(workload, op.core, group.seq_len), int)
+        if profile.has_kernel_for_every_mixer:
+            self.kernel[:] = Kernel.SDPA
+        # FlexAttention keeps this price of memory, since a layer that fails to compile runs by blocks.
+        self.is_blockwise = np.isin(self.kernel, (Kernel.BLOCKS, Kernel.FLEX))
+        data = workload.job.data
+        may_be_padded = bool(data.path or data.dataset) | (self.seq_len % CUDNN_LENGTH_MULTIPLE > 0)
+        self.is_own_op = (self.kernel == Kernel.SEGMENTS) | ((self.kernel == Kernel.CUDNN) & may_be_padded)
         self.is_eager = workload.job.model.attn_implementation == "eager"
 
     def site(self, index: int, **known: Any) -> Site:
         return super().site(index, holds_scores=self.is_eager or bool(self.is_blockwise[index]))
 
+    def efficiency(self, hardware: Hardware) -> Array:
+        if self.profile.has_kernel_for_every_mixer:
+            return super().efficiency(hardware)
+        return rate_share(self.kernel, hardware)
+
     def price(self, plans: Candidates, hardware: Hardware) -> Work:
         tokens, width = self.ways(plans)
+        is_flex = (self.kernel == Kernel.FLEX) & plans.compile
         queries = plans.micro_batch_size * self.seq_len / tokens * self.heads / width
         output_bytes = self.at("output_bytes", plans, tokens) / width
         is_eager = self.is_eager
@@ -91,19 +102,21 @@ class Attentions(MixerTable):
         figures = (
             self._eager(queries, hardware, plans.compile)
             if is_eager
-            else self._fused(queries + idle, hardware)
+            else self._fused(queries + idle, hardware, is_flex)
         )
         forward_s, backward_s, kept, scratch = figures
         moved_s = self.at("bytes", plans, tokens) / width / hardware.achieved_bytes_per_s
         forward_s = np.maximum(forward_s, moved_s) + hardware.efficiency.kernel_s
         blocks = np.where(self.is_blockwise, np.ceil(self.seq_len / tokens / QUERY_BLOCK), 0)
-        kernels = 6 if is_eager else 1 + 10 * blocks
+        kernels = 6 if is_eager else np.where(is_flex | self.is_own_op, OWN_OP_KERNELS, 1 + 10 * blocks)
+        # FlashAttention sums the queries' gradients in fp32, with a spare tile for each segment.
+        copies = 4 + (not is_eager) * self.is_own_op * (OWN_OP_COPIES + 2 * KEY_TILE / self.reach)
         return Work(
             forward_s=forward_s,
             input_grad_s=np.maximum(backward_s, 2 * moved_s) + 3 * hardware.efficiency.kernel_s,
             forward_kernels=kernels,
             backward_kernels=2 * kernels + 1,
-            scratch_bytes=scratch / np.maximum(blocks * (not is_eager), 1) + 4 * output_bytes,
+            scratch_bytes=scratch / np.maximum(blocks * (not is_eager), 1) + copies * output_bytes,
             rerun_s=forward_s,
             saved_bytes=kept,
             output_bytes=output_bytes + 4 * queries,  # With each query's log-sum-exp.
@@ -112,20 +125,23 @@ class Attentions(MixerTable):
     def _rate(self, hardware: Hardware) -> float:
         return hardware.fp32_flops_per_s if self.workload.graph.element_bytes == 4 else hardware.flops_per_s
 
-    def _fused(self, queries: np.ndarray, hardware: Hardware) -> tuple[np.ndarray, ...]:
-        size = self.workload.graph.element_bytes
+    def _fused(self, queries: np.ndarray, hardware: Hardware, is_flex: np.ndarray) -> tuple[np.ndarray, ...]:
+        size, by_blocks = self.workload.graph.element_bytes, self.is_blockwise & ~is_flex
         # A block of queries multiplies every key that any of them sees, and is redone in backward.
-        keys = self.keys + np.where(self.is_blockwise, np.minimum(QUERY_BLOCK, self.seq_len - self.keys), 0)
+        keys = self.keys + np.where(by_blocks, np.minimum(QUERY_BLOCK, self.seq_len - self.keys), 0)
         # The softmax costs the same for each score however narrow the heads are.
         widths = self.key_width + self.value_width + hardware.efficiency.softmax_width
+        widths = widths + (self.kernel == Kernel.SEGMENTS) * abs(
+            self.key_width - self.value_width
+        )  # Padding.
         tile = KEY_TILE if hardware.processors else 0
-        forward_s = 2 * queries * (keys + tile) * widths / (self._rate(hardware) * self.efficiency(hardware))
+        share = self.efficiency(hardware) * np.where(is_flex, hardware.efficiency.flex_share, 1)
+        forward_s = 2 * queries * (keys + tile) * widths / (self._rate(hardware) * share)
         holds_scores = self.is_blockwise & (self.alters | self.drops | (self.key_width != self.value_width))
-        forward_s = (
-            forward_s + holds_scores * queries * keys * (10 * size + 12) / hardware.achieved_bytes_per_s
-        )
+        moved = (holds_scores & by_blocks) * queries * keys * (10 * size + 12)
+        forward_s = forward_s + moved / hardware.achieved_bytes_per_s
         scratch = holds_scores * queries * self.reach * (3 * size + 12)
-        return forward_s, forward_s * (FUSED_BACKWARD + self.is_blockwise), np.zeros(1), scratch
+        return forward_s, forward_s * (FUSED_BACKWARD + by_blocks), np.zeros(1), scratch
 
     def _eager(self, queries: np.ndarray, hardware: Hardware, compiles: np.ndarray) -> tuple[np.ndarray, ...]:
         profile, size = self.profile, self.workload.graph.element_bytes

@@ -15,28 +15,36 @@ FALLBACK_KERNELS, FALLBACK_KERNELS_PER_CHUNK = 70, 14
 FALLBACK_FORWARD_FLOATS, FALLBACK_BACKWARD_FLOATS, FALLBACK_BACKWARD_FLOATS_PER_CHUNK = 57, 100, 12
 
 
+def has_scan_kernels(workload: Workload) -> bool:
+    """Only the job can say so, as the machine that plans need not be of the cluster."""
+    return workload.job.cluster.scan_kernels and not workload.hardware.is_cpu
+
+
 class Scans(MixerTable):
     def __init__(self, workload: Workload, profile: CostProfile) -> None:
         super().__init__(workload, profile, "delta_rule", "mamba2")
         self.chunk = self.row(lambda _, op: op.core.chunk or 1)
         self.is_mamba = self.row(lambda _, op: op.kind == "mamba2", bool)
+        self.has_kernels = profile.has_kernel_for_every_mixer or has_scan_kernels(workload)
 
     def price(self, plans: Candidates, hardware: Hardware) -> Work:
         tokens, width = self.ways(plans)
         chunks = np.ceil(self.seq_len / self.chunk)
         share = plans.micro_batch_size * chunks * self.chunk / tokens / width
         states = self.key_width * self.value_width / self.chunk
-        if self.profile.has_kernel_for_every_mixer:
-            rate, kernels, redone = hardware.flops_per_s * self.efficiency(hardware), np.full(1, 6), 0
+        redone = int(not self.profile.has_kernel_for_every_mixer)  # autopar redoes any scan in backward.
+        per_head = 8 * self.chunk + 4 * states + 6 * (self.key_width + self.value_width)
+        fallback_scratch = share * self.heads * 4 * per_head
+        if self.has_kernels:
+            rate, kernels = hardware.flops_per_s * self.efficiency(hardware), np.full(1, 6)
             scratch = share * self.heads * 4 * states
         else:
-            # The fallbacks work in fp32 on whole chunks, and autopar redoes them in backward.
-            rate, redone = hardware.fp32_flops_per_s * hardware.efficiency.matmul, 1
+            # The fallbacks work in fp32 on whole chunks.
+            rate = hardware.fp32_flops_per_s * hardware.efficiency.matmul
             kernels = np.where(self.is_mamba, 60, FALLBACK_KERNELS + FALLBACK_KERNELS_PER_CHUNK * chunks)
-            per_head = 8 * self.chunk + 4 * states + 6 * (self.key_width + self.value_width)
-            scratch = share * self.heads * 4 * per_head
+            scratch = fallback_scratch
         moved = self.at("bytes", plans, tokens) / width + 2 * scratch
-        is_counted = ~self.is_mamba & bool(redone)
+        is_counted = ~self.is_mamba & (not self.has_kernels)
         operands = 4 * share * self.heads * (self.key_width + self.value_width)
         moved = np.where(is_counted, FALLBACK_FORWARD_FLOATS * operands, moved)
         backward_floats = FALLBACK_BACKWARD_FLOATS + FALLBACK_BACKWARD_FLOATS_PER_CHUNK * chunks
@@ -50,5 +58,6 @@ class Scans(MixerTable):
             forward_kernels=kernels,
             backward_kernels=(2 + redone) * kernels,
             rerun_s=forward_s,
-            scratch_bytes=scratch,
+            # autopar falls back where a kernel is missing, and the plan must still fit then.
+            scratch_bytes=fallback_scratch if redone else scratch,
         )
