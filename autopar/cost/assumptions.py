@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterator
 
+from autopar.cost.compute.attention_kernels import Kernel, kernel_for
+from autopar.cost.compute.scans import has_scan_kernels
 from autopar.cost.engines import profile_of
 from autopar.errors import AutoparWarning
 from autopar.graph.routed import unrouted_blocks
@@ -31,9 +33,12 @@ def _assumptions(workload: Workload, calibration: Calibration | None) -> Iterato
     if not (profile_of(workload.engine).has_kernel_for_every_mixer or workload.hardware.is_cpu) and (
         slow := _without_kernels(workload)
     ):
+        has_scans = {"the delta rule", "the Mamba scan"} & set(slow)
         yield (
             f"engine {job.engine} is priced with plain PyTorch for {' and '.join(slow)}, which may be many "
             "times slower than a kernel; compare with --set engine=torchtitan or --set engine=megatron"
+        ) + bool(has_scans) * (
+            ", or set cluster.scan_kernels if the cluster has flash-linear-attention or mamba-ssm"
         )
 
 
@@ -48,10 +53,13 @@ def _beyond_export(workload: Workload) -> str | None:
 def _without_kernels(workload: Workload) -> list[str]:
     kinds = workload.graph.layer_types
     cores = [(op.kind, op.core) for kind in kinds for op in kind.ops if op.core]
+    scans = set() if has_scan_kernels(workload) else {name for name, _ in cores}
+    altered = {kernel_for(workload, core, workload.seq_len) for _, core in cores if core.alters_scores}
     found = {
-        "the delta rule": any(name == "delta_rule" for name, _ in cores),
-        "the Mamba scan": any(name == "mamba2" for name, _ in cores),
-        "attention with sinks or soft-capping": any(core.alters_scores for _, core in cores),
+        "the delta rule": "delta_rule" in scans,
+        "the Mamba scan": "mamba2" in scans,
+        "attention with sinks or soft-capping": Kernel.BLOCKS in altered
+        or (Kernel.FLEX in altered and not workload.job.training.compile),
         "experts that all see every token": any(map(unrouted_blocks, kinds)),
     }
     return [name for name, is_found in found.items() if is_found]

@@ -14,6 +14,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from autopar.cost.candidates import Candidates
+from autopar.cost.compute.attention_kernels import Kernel, kernel_for
 from autopar.cost.engines import profile_of
 from autopar.data.lengths import Lengths
 from autopar.data.patches import Patches
@@ -59,8 +60,8 @@ class LengthGrid:
     def workloads(self) -> list[Workload]:
         """For each length, the workload whose rows all have it. With images, those of the mean come first."""
         graph, job, tokens = self._workload.graph, self._workload.job, self._rows.document_tokens
-        if tokens and profile_of(self._workload.engine).has_kernel_for_every_mixer:
-            graph = _within_documents(graph, tokens)
+        if tokens:
+            graph = _within_documents(self._workload, tokens)
         patches = [_whole_mean(self._patches), self._patches.most] if self._patches else []
         sections = (
             job.training.model_copy(update={"seq_len": length, "vision_tokens": count})
@@ -154,8 +155,9 @@ def _padded(rows: Lengths, padding: Padding) -> np.ndarray:
     return np.array([padding.length(length) for length in rows.values.tolist()])
 
 
-def _within_documents(graph: ModelGraph, tokens: int) -> ModelGraph:
+def _within_documents(workload: Workload, tokens: int) -> ModelGraph:
     """A kernel that skips other documents costs what attention within chunks of their length does."""
+    graph, always_skips = workload.graph, profile_of(workload.engine).has_kernel_for_every_mixer
 
     def limited(op: Op) -> Op:
         core = op.core
@@ -163,6 +165,7 @@ def _within_documents(graph: ModelGraph, tokens: int) -> ModelGraph:
             op.kind != "attention"
             or not (core and core.causal)
             or (core.window or core.chunk or math.inf) < tokens
+            or not (always_skips or kernel_for(workload, core, workload.seq_len) == Kernel.SEGMENTS)
         ):
             return op
         return replace(op, core=replace(core, window=None, chunk=tokens))

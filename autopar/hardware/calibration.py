@@ -19,7 +19,8 @@ from autopar.options.values import Count, NonNegative, Positive, Section, Text, 
 CALIBRATION_FORMAT_VERSION = 2
 # These figures are near zero by default, so a calibration adds to them. It multiplies all others.
 ADDED = ("fixed_gib", "held_gathers", "fabric_decay", "straggling")
-RATES = ("matmul", "fp8_matmul", "attention", "tuned_attention", "memory", "intra_node", "inter_node")
+ATTENTION_RATES = ("attention", "tuned_attention", "cudnn_attention")
+RATES = ("matmul", "fp8_matmul", *ATTENTION_RATES, "memory", "intra_node", "inter_node")
 MOST_EFFICIENCY = 0.99
 _WIDEST_FACTOR = 1e30
 _SPREAD_PER_MEDIAN = 1.48  # Of normal errors, the standard deviation is this many median errors.

@@ -82,7 +82,7 @@ def _uncalibrated(cluster: ClusterSection) -> Hardware:
         mesh_links=figures.get("mesh_links"),
         oversubscription=cluster.oversubscription.ratio if cluster.oversubscription else 1.0,
         nodes_per_switch=cluster.oversubscription.nodes_per_switch if cluster.oversubscription else 1,
-        efficiency=Efficiency(**_efficiencies()[kernels_of(cluster.device)]),
+        efficiency=Efficiency(**_efficiencies()[kernels_of(cluster.device)] | figures.get("efficiency", {})),
     )
 
 

@@ -90,6 +90,8 @@ def profiled(hardware: Hardware, figures: dict[str, float]) -> Hardware:
         matmul=matmul,
         fp8_matmul=1e12 * rates["fp8_matmul_tflops"] / fp8 if fp8 else before.fp8_matmul,
         attention=matmul * rates["attention_share"],
+        # A profile times the kernel that SDPA chooses, which is cuDNN's where that is the faster.
+        cudnn_attention=matmul * figures.get("attention_share", before.cudnn_attention / before.matmul),
         **{name: value for name, value in figures.items() if name in Overheads.model_fields},
     )
     return replace(

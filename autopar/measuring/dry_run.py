@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from unittest.mock import patch
 
 from autopar.config.job import Job
 from autopar.config.loading import with_values
@@ -91,14 +92,18 @@ def _micro_batches_to_run(plan: Plan, count: int) -> int:
 
 
 def _peak_bytes(job: Job, rank: int) -> int:
+    from autopar.compat import attention_kernels
     from autopar.measuring.fake_step import peak_bytes
     from autopar.parallel.blueprint import blueprint_of
 
     blueprint = blueprint_of(workload_of(job))
+    has_flash = workload_of(job).hardware.has_flash_attention
     try:
-        return peak_bytes(
-            with_values(job, {"cluster.device": "cpu", "cluster.profile": None}), blueprint, rank
-        )
+        # Attention takes the path of the job's device, whose op needs no kernel on fake tensors.
+        with patch.object(attention_kernels, "has_flash", lambda device: has_flash):
+            return peak_bytes(
+                with_values(job, {"cluster.device": "cpu", "cluster.profile": None}), blueprint, rank
+            )
     except AutoparError:
         raise
     except Exception as error:

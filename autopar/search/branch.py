@@ -8,6 +8,7 @@ import numpy as np
 
 from autopar.cost.flops import model_flops
 from autopar.cost.terms import Pricer
+from autopar.hardware.calibration import ATTENTION_RATES
 from autopar.hardware.collectives import Array
 from autopar.plan.workload import Workload
 from autopar.search.grid import DEGREE_KEYS, LAYOUT_KEYS, Grid, NoLegalPlanError
@@ -43,7 +44,7 @@ class Branch:
         """The model's arithmetic at the device's best rate, which no layout can beat."""
         hardware, graph = self.workload.hardware, self.workload.graph
         efficiency = hardware.efficiency
-        best_share = max(efficiency.matmul, efficiency.attention, efficiency.tuned_attention)
+        best_share = max(efficiency.matmul, *(getattr(efficiency, name) for name in ATTENTION_RATES))
         has_fp8 = any(op.matmul and op.matmul.number_format for each in graph.layer_types for op in each.ops)
         rate = max(
             max(hardware.flops_per_s, hardware.fp32_flops_per_s) * best_share,

@@ -16,7 +16,7 @@ from autopar.cost.uncertainty.evidence import shipped_evidence
 from autopar.cost.uncertainty.memory import RANGE_SCORE, PeakDistribution
 from autopar.cost.uncertainty.time import device_gaps
 from autopar.errors import AutoparWarning, InputError
-from autopar.hardware.calibration import ADDED, RATES, Calibration, with_factors
+from autopar.hardware.calibration import ADDED, ATTENTION_RATES, RATES, Calibration, with_factors
 from autopar.hardware.figures import GIB, Hardware
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
@@ -30,7 +30,7 @@ _TIME: dict[tuple[str, ...], float] = {
     RATES: 0.2,
     ("matmul", "fp8_matmul"): 0.1,
     ("fp8_matmul",): 0.15,
-    ("attention", "tuned_attention"): 0.35,
+    ATTENTION_RATES: 0.35,
     ("memory",): 0.4,
     ("matmul_ramp",): 0.6,
     ("softmax_width",): 0.6,
