@@ -57,7 +57,8 @@ def has_recent_cudnn() -> bool:
 def chooses_cudnn(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether SDPA would give cuDNN these tensors of shape [batch, tokens, heads, width]."""
     grouped = query.shape[2] != key.shape[2]
-    choice = torch._fused_sdp_choice(*_swapped(query, key, value), enable_gqa=grouped)
+    query, key, value = _swapped(query, key, value)
+    choice = torch._fused_sdp_choice(query, key, value, enable_gqa=grouped)
     return choice == SDPBackend.CUDNN_ATTENTION.value
 
 

@@ -33,7 +33,7 @@ def attend_flex(
 
     mask = BlockMask((queries, keys), *blocks, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees)  # type: ignore[misc]
     is_grouped = query.shape[1] != key.shape[1]
-    return flex_attention(query, key, value, capped if softcap else None, mask, scale, is_grouped)  # type: ignore[return-value]
+    return flex_attention(query, key, value, capped if softcap else None, mask, scale, is_grouped)
 
 
 @torch.library.custom_op("autopar::attention_blocks", mutates_args=())

@@ -16,7 +16,7 @@ from tests.helpers import job, tiny
 PLANTED = autopar.Calibration(
     device="h100-sxm-80gb",
     engine="torch",
-    factors={"matmul": 0.8, "attention": 1.3, "inter_node": 0.4, "activations": 1.2},
+    factors={"matmul": 0.8, "cudnn_attention": 1.3, "inter_node": 0.4, "activations": 1.2},
 )
 PLANS = [{}, {"tp_size": 8}, {"cp_size": 4}, {"pp_size": 2, "recompute": "full"}]
 

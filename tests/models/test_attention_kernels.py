@@ -240,3 +240,8 @@ def test_a_gpus_compiled_kernels_agree_with_a_whole_mask(case):
     inputs, call = drawn(300, 300, "cuda", torch.bfloat16, **case)
     found = results(inputs, call, torch.compile(attention.attend, fullgraph=True))
     assert_as_with_a_whole_mask(found, inputs, call, tolerance=0.04)
+
+
+def test_cudnn_is_not_chosen_where_sdpa_has_none():
+    tensors = (tensor.transpose(1, 2) for tensor in drawn(128, 128)[0])
+    assert not attention_kernels.chooses_cudnn(*tensors)
