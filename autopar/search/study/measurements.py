@@ -16,6 +16,7 @@ from autopar.options import registered_options
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload, workload_of
 from autopar.search.frontier import Frontier
+from autopar.search.measurement import Measurement
 from autopar.search.result import RankedPlan, resolved_job
 from autopar.search.space.space import is_offered
 from autopar.search.study.family import MEASURED_SUFFIX, ORIGIN, Family, origin_of
@@ -25,31 +26,6 @@ from autopar.search.study.records import MEASURED, record_of
 from autopar.search.study.storage import quiet_optuna
 
 MEASUREMENT_FORMAT_VERSION = 2
-
-
-@dataclass(frozen=True, kw_only=True)
-class Measurement:
-    status: str  # ok, oom, crash or hang.
-    step_time_s: float | None = None
-    peak_memory_gib: float | None = None
-    expert_skew: float | None = None  # The busiest ep rank's tokens over an even share.
-    steps: int = 0
-    reason: str | None = None  # Of a failure.
-    lengths: str | None = None  # The fingerprint of the rows' lengths; None if every row was full.
-
-    def as_run(self, job: Job) -> Job:
-        """The job whose price this can be compared with. Runs of full rows count for any data."""
-        return job if self.lengths else with_values(job, {"data": {"packing": job.data.packing}})
-
-    def describe(self) -> str:
-        if self.status != "ok":
-            return f"{self.status}: {self.reason}"
-        figures = (
-            self.step_time_s and f"{self.step_time_s:.4g} s a step",
-            self.peak_memory_gib and f"{self.peak_memory_gib:.4g} GiB",
-            self.expert_skew and f"expert skew {self.expert_skew:.2f}",
-        )
-        return ", ".join(str(figure) for figure in figures if figure)
 
 
 @dataclass(frozen=True, kw_only=True)
