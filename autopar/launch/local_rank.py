@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from autopar.errors import AutoparError, InputError
+from autopar.launch.threads import use_share_of_cores
 
 if TYPE_CHECKING:
     import torch
@@ -129,6 +130,8 @@ def abort(error: AutoparError) -> None:
 def select_device(device: str, local_rank: int) -> "torch.device":
     import torch
 
+    from autopar.launch.allocator import use_expandable_segments
+
     if device == "cpu":
         return torch.device("cpu")
     if local_rank >= (count := torch.cuda.device_count()):
@@ -137,7 +140,9 @@ def select_device(device: str, local_rank: int) -> "torch.device":
             "run on the job's cluster, or set cluster.device=cpu"
         )
     torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    own = torch.device("cuda", local_rank)
+    use_expandable_segments(own)
+    return own
 
 
 def loopback_interface() -> str:
@@ -166,14 +171,9 @@ def _adopt_surroundings(request: Request, rank: int) -> None:
 
 
 def _join_group(request: Request, rank: int, store: str) -> None:
-    import torch
     import torch.distributed as dist
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = cores // request.world_size
-    if (most := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        threads = min(threads, int(most))
-    torch.set_num_threads(max(threads, 1))
+    use_share_of_cores(request.world_size)
     select_device(request.device, rank)
     dist.init_process_group(
         BACKENDS[request.device],

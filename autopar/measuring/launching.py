@@ -24,7 +24,7 @@ from autopar.launch.starting import run_ranks
 from autopar.launch.watchdog import ROLL_CALL_S, SLOW_PHASE, collective_timeout_s
 from autopar.measuring import timed_run
 from autopar.parallel.apply import device_type
-from autopar.search.study.measurements import Measurement
+from autopar.search.measurement import Measurement
 
 _START_S = 300.0  # for imports and the rendezvous
 _STOP_S = 30.0  # for a launcher to end its ranks

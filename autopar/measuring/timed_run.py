@@ -31,13 +31,14 @@ from autopar.hardware.figures import GIB
 from autopar.launch.local_rank import abort
 from autopar.launch.shortage import shortage_in
 from autopar.launch.starting import joined_group
+from autopar.launch.threads import use_threads_for_offload
 from autopar.launch.watchdog import Watchdog, collective_timeout_s
 from autopar.measuring.routing import Skew
 from autopar.models.images import IMAGE_FAMILIES
 from autopar.parallel.apply import device_type, parallelize
 from autopar.parallel.model import internals_of
 from autopar.plan.workload import workload_of
-from autopar.search.study.measurements import Measurement
+from autopar.search.measurement import Measurement
 from autopar.training.memory import PeakMemory
 from autopar.training.state import TrainingState
 from autopar.weights.pretrained import find_weights
@@ -60,6 +61,8 @@ def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measu
         job, typical = (with_values(job, {"training.vision_tokens": count}) for count in counts)
     workload, model = workload_of(job), parallelize(job)
     internals = internals_of(model)
+    if internals.blueprint.plan.offload:
+        use_threads_for_offload()
     state, skew = TrainingState(job, model, is_pretrained=False), Skew(model)
     warm_up, timed = (Batches(each, internals.blueprint.vocab_size) for each in (job, typical))
     memory = PeakMemory(internals.mesh.device)

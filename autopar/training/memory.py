@@ -75,6 +75,9 @@ class PeakMemory:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.bytes, self._steps, self._longest_row = device, 0, 0, 0
+        if device.type == "cuda":  # What loading needed for a moment is no part of a step's peak.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
 
     def counts(self, longest_row: int) -> bool:
         """Whether the next step's tensors will be counted, which slows it down."""

@@ -16,6 +16,7 @@ from autopar.data import Batches
 from autopar.errors import AutoparError
 from autopar.hardware.figures import GIB
 from autopar.launch.local_rank import abort
+from autopar.launch.threads import use_threads_for_offload
 from autopar.launch.time_limit import TimeLimit, read_time_limit, requeue_job
 from autopar.launch.watchdog import Watchdog, collective_timeout_s
 from autopar.parallel.apply import parallelize
@@ -106,6 +107,8 @@ def _start(run: Prepared, checkpoint: Checkpoint | None) -> TrainingState:
     with left_unfilled(restored_names(checkpoint)):
         model = run.modeling.build(job) if run.modeling else parallelize(job)
     _outlast_watchdog(internals_of(model).mesh, job.training.timeout_s)
+    if internals_of(model).blueprint.plan.offload:
+        use_threads_for_offload()
     state = TrainingState(job, model, is_pretrained=run.weights is not None)
     if checkpoint:
         state.restore(checkpoint)
