@@ -26,8 +26,8 @@ def run_command(capfd, *words, status=0):
 
 
 @contextmanager
-def torchrun_agents(path, environment, logs):
-    """Trains the job with one agent of one rank for each log, each in a process group of its own."""
+def torchrun_agents(path, environment, logs, words=("train",)):
+    """Runs the job with one agent of one rank for each log, each in a process group of its own."""
     import torch.distributed as dist
 
     # A store that torchrun opens listens on every interface, so this test and rank 0 open them instead.
@@ -39,7 +39,7 @@ def torchrun_agents(path, environment, logs):
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(logs)}", "--nproc-per-node=1"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
-    command += ["--local-addr=127.0.0.1", "-m", "autopar", "train", path]
+    command += ["--local-addr=127.0.0.1", "-m", "autopar", *words, path]
     agents = []
     with ExitStack() as stack:
         for log in logs:

@@ -142,6 +142,13 @@ def _has_efficient(asked):
     return asked.query.shape[1] == asked.key.shape[1]
 
 
+def on_the_device(function):
+    """Calls `function(device)`, and gives how often each op ran on the device."""
+    with _OnDevice() as mode:
+        function(torch.device(_TYPE, 0))
+    return dict(mode.ops)
+
+
 def train_step(job, rank=0, packed=False, plant=None):
     """Builds and trains; gives how often each op ran on the device. `plant` breaks the model."""
     layouts = {}
