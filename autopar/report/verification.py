@@ -1,6 +1,6 @@
 """What a verification found, in words."""
 
-from autopar.verify.verification import TOLERANCE, Verification
+from autopar.verify.verification import Verification
 
 _MOST_NAMED = 5
 
@@ -17,8 +17,7 @@ def describe_verification(result: Verification) -> str:
         more = len(result.mismatches) - _MOST_NAMED
         verdict = (
             f"MISMATCH: {', '.join(result.mismatches[:_MOST_NAMED])}{f' and {more} more' * (more > 0)} "
-            f"differ from one process by up to {result.max_error:.1e}, over the limit of {TOLERANCE:g}. "
-            "Do not train with this plan."
+            f"differ from one process {result.mismatch}. Do not train with this plan."
         )
     lines = [f"  covered: {line}" for line in result.covered]
     return "\n".join([verdict, *lines, *(f"  not covered: {line}" for line in result.not_covered)])
