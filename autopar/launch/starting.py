@@ -130,9 +130,15 @@ def _wait_for_clean_up(supervisor: Connection) -> None:
 
 @contextmanager
 def joined_group(
-    device: str = "cpu", timeout_s: float = DEFAULT_TIMEOUT_S, store: "torch.distributed.Store | None" = None
+    device: str = "cpu",
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    store: "torch.distributed.Store | None" = None,
+    place: tuple[int, int] | None = None,
 ) -> Iterator["torch.device"]:
-    """Join the launcher's process group, and yield this rank's device. An existing group is kept."""
+    """Join the launcher's process group, and yield this rank's device. An existing group is kept.
+
+    With `place`, a rank and a world size, the group is only of the processes that share `store`.
+    """
     import torch.distributed as dist
 
     _check_device(device)
@@ -142,7 +148,7 @@ def joined_group(
     if dist.is_initialized():
         yield own_device
         return
-    rank, world_size = number_in("RANK"), number_in("WORLD_SIZE")
+    rank, world_size = place or (number_in("RANK"), number_in("WORLD_SIZE"))
     timeout = timedelta(seconds=timeout_s)
     with joining_errors():
         if _is_on_loopback():

@@ -1,6 +1,8 @@
 """Comparing the loss, gradients and gradient norm of real ranks with those of one plain process."""
 
 import math
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,6 +16,7 @@ from autopar.config.job import Job
 from autopar.launch.starting import run_ranks
 from autopar.models import lora
 from autopar.models.blocks import join
+from autopar.models.build import DTYPES
 from autopar.models.images import takes_images
 from autopar.modules.entries import entries_in_force, replacement_of
 from autopar.parallel.apply import build_parallel_model, fill
@@ -24,14 +27,19 @@ from autopar.plan.workload import workload_of
 from autopar.verify.images import image_batches
 from autopar.verify.other_inputs import other_backward, other_batch, probe_loss
 from autopar.verify.reference import plain_backward, probe_batch, probe_model, without_dropout
+from autopar.verify.rounding import DRAWS, LOSS, NORM, Judged, limits_from
+from autopar.verify.verification import LOSSY_TOLERANCE, TOLERANCE
 from autopar.weights import nf4
 from autopar.weights.gather import gather_whole
 from autopar.weights.lora import initialise_adapters
+from autopar.weights.ranks import own_rank
 
-_TIMEOUT_S = 300
+TIMEOUT_S = 300
 # Some gradients are zero but for rounding, such as a key bias's; they are judged against this
 # share of the model's largest.
-_NEGLIGIBLE = 1e-3
+_NEGLIGIBLE, _NEGLIGIBLE_IN_16_BITS = 1e-3, 1e-2
+_FP16_LOSS_SCALE = 1024.0  # It keeps a twin's gradients clear of both ends of fp16's range.
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,42 @@ def compare(job: Job) -> dict[str, float]:
 
 def compare_all(jobs: list[Job]) -> list[dict[str, float]]:
     """As `compare`, on ranks that start once. The jobs must all need the same number of them."""
-    blueprints = [blueprint_of(workload_of(job), in_own_loop=True) for job in jobs]
-    cases = [(job, probe_batches(job, blueprint)) for job, blueprint in zip(jobs, blueprints, strict=True)]
-    found = run_ranks(_on_ranks, blueprints[0].plan.devices, cases, timeout_s=_TIMEOUT_S)[0]
-    return [_worst_errors(*case, outcomes) for case, outcomes in zip(cases, found, strict=True)]
+    return [_worst_errors(*case) for case in _on_cpu_ranks(jobs)]
+
+
+def judge_all(jobs: list[Job], device: str | None = None) -> list[dict[str, Judged]]:
+    """Returns each job's errors with their limits, from local ranks that start once."""
+    if device is None:
+        return [_judged(*case, _HOST) for case in _on_cpu_ranks(jobs)]
+    return run_ranks(judge_on_ranks, _ranks(jobs), jobs, device, device=device, timeout_s=TIMEOUT_S)[0]
+
+
+def _ranks(jobs: list[Job]) -> int:
+    return blueprint_of(workload_of(jobs[0]), in_own_loop=True).plan.devices
+
+
+def _on_cpu_ranks(jobs: list[Job]) -> list[tuple[Job, list[dict[str, Tensor]], list[_Outcome]]]:
+    cases = _with_batches(jobs)
+    found = run_ranks(_on_ranks, _ranks(jobs), cases, timeout_s=TIMEOUT_S)[0]
+    return [(*case, outcomes) for case, outcomes in zip(cases, found, strict=True)]
+
+
+def judge_on_ranks(jobs: list[Job], device: str) -> list[dict[str, Judged]]:
+    """Every rank calls it. Rank 0 then runs the plain model on its own device, and alone gets the result."""
+    # TF32 keeps 10 bits of a product's inputs, and so errs by more than the limit in fp32.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    os.environ["TRITON_F32_DEFAULT"] = "ieee"
+    cases = _with_batches(jobs)
+    found = _on_ranks(cases)
+    if own_rank() != 0:
+        return []
+    own = torch.device(device)
+    return [_judged(*case, outcomes, own) for case, outcomes in zip(cases, found, strict=True)]
+
+
+def _with_batches(jobs: list[Job]) -> list[tuple[Job, list[dict[str, Tensor]]]]:
+    return [(job, probe_batches(job, blueprint_of(workload_of(job), in_own_loop=True))) for job in jobs]
 
 
 def probe_batches(job: Job, blueprint: Blueprint) -> list[dict[str, Tensor]]:
@@ -67,11 +107,42 @@ def probe_batches(job: Job, blueprint: Blueprint) -> list[dict[str, Tensor]]:
 
 
 def _worst_errors(job: Job, batches: list[dict[str, Tensor]], found: list[_Outcome]) -> dict[str, float]:
-    errors: dict[str, float] = {}
-    for batch, outcome in zip(batches, found, strict=True):
-        for name, error in _errors(_plain(job, batch), outcome, 2 if is_lossy(job) else math.inf).items():
-            errors[name] = max(errors.get(name, 0.0), error if math.isfinite(error) else math.inf)
-    return errors
+    return {name: each.error for name, each in _judged(job, batches, found, _HOST).items()}
+
+
+def _judged(
+    job: Job, batches: list[dict[str, Tensor]], found: list[_Outcome], device: torch.device
+) -> dict[str, Judged]:
+    expected, dtype = plain_outcomes(job, batches, device), DTYPES[job.training.precision]
+    if dtype == torch.float32:
+        # The least change makes a lossy format round single elements differently, hence the 2-norm.
+        order, limit = (2, LOSSY_TOLERANCE) if is_lossy(job) else (math.inf, TOLERANCE)
+        errors = partial(_errors, size=partial(torch.linalg.vector_norm, ord=order), negligible=_NEGLIGIBLE)
+        return {name: Judged(error, limit) for name, error in _worst(map(errors, expected, found)).items()}
+    errors = partial(_errors, size=_root_mean_square, negligible=_NEGLIGIBLE_IN_16_BITS)
+    rounded = (plain_outcomes(job, batches, device, dtype, draw) for draw in range(DRAWS))
+    plain_errors = _worst(each for outcomes in rounded for each in map(errors, expected, outcomes))
+    limits = limits_from(plain_errors, torch.finfo(dtype).eps)
+    return {
+        name: Judged(error, limits.get(name, TOLERANCE))
+        for name, error in _worst(map(errors, expected, found)).items()
+    }
+
+
+def _root_mean_square(tensor: Tensor) -> Tensor:
+    return tensor.square().mean().sqrt()
+
+
+def _worst(each_batch: Iterable[dict[str, float]]) -> dict[str, float]:
+    worst: dict[str, float] = {}
+    for errors in each_batch:
+        for name, error in errors.items():
+            worst[name] = max(worst.get(name, 0.0), error if math.isfinite(error) else math.inf)
+    return worst
+
+
+def _loss_scale(dtype: torch.dtype) -> float:
+    return _FP16_LOSS_SCALE if dtype == torch.float16 else 1.0
 
 
 def _on_ranks(cases: list[tuple[Job, list[dict[str, Tensor]]]]) -> list[list[_Outcome]]:
@@ -87,22 +158,31 @@ def _on_rank(job: Job, batches: list[dict[str, Tensor]]) -> list[_Outcome]:
     initialise_adapters(internals_of(parallel).shards, job.training.seed, is_probe=True)
     for stage in internals_of(parallel).stages:
         without_dropout(stage)
-    outcomes = []
+    outcomes, scale = [], _loss_scale(DTYPES[job.training.precision])
     own_loss: dict[str, Any] = {} if blueprint.takes_token_ids else {"loss_fn": probe_loss, "group_size": 1}
     for batch in batches:
-        loss, norm = parallel.forward_backward(batch, **own_loss), parallel.clip_grad_norm(None)
+        loss = parallel.forward_backward(batch, loss_scale=scale, **own_loss)
+        norm = parallel.clip_grad_norm(None) / scale
         gradients = [
             replace(s, tensor=s.tensor.grad)
             for s in internals_of(parallel).shards
             if s.tensor.grad is not None
         ]
-        outcomes.append(_Outcome(loss, norm, gather_whole(gradients)))
+        whole = {name: gradient.float() / scale for name, gradient in gather_whole(gradients).items()}
+        outcomes.append(_Outcome(loss, norm, whole))
         for parameter in parallel.parameters():
             parameter.grad = None
     return outcomes
 
 
-def _plain(job: Job, batch: dict[str, Tensor]) -> _Outcome:
+def plain_outcomes(
+    job: Job,
+    batches: list[dict[str, Tensor]],
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    draw: int = 0,
+) -> list[_Outcome]:
+    """Runs the plain model in `dtype`. Each `draw` after the first rounds its weights another way."""
     model, entries = probe_model(job), entries_in_force(job, workload_of(job).conditions)
     moved, blueprint = (
         modify(model, job, entries, only_lossy=True),
@@ -118,17 +198,33 @@ def _plain(job: Job, batch: dict[str, Tensor]) -> _Outcome:
     if quantized and entries:
         originals = modify(probe_model(job), job, entries)
         quantized = {originals.get(name, name) for name in quantized}
+    generator = torch.Generator().manual_seed(draw)
     for name, parameter in model.named_parameters():
-        if moved.get(plain := lora.plain_name(name), plain) in quantized:
-            parameter.data = nf4.rounded(parameter.data)
+        values = parameter.data
         if lora.is_adapter(name):
-            parameter.data = lora.first_values(name, tuple(parameter.shape), job.training.seed, is_probe=True)
-    if blueprint.predicts_next_token:
-        loss = plain_backward(model, batch, blueprint.stops_after)
-    else:
-        loss = other_backward(model, batch, blueprint)
-    gradients = {moved.get(name, name): p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return _Outcome(loss, float(torch.nn.utils.get_total_norm(gradients.values())), gradients)
+            values = lora.first_values(name, tuple(parameter.shape), job.training.seed, is_probe=True)
+        if moved.get(plain := lora.plain_name(name), plain) in quantized:
+            values = nf4.rounded(values)
+        if draw:
+            values = values * (
+                1 + torch.finfo(dtype).eps * (torch.rand(values.shape, generator=generator) - 0.5)
+            )
+        parameter.data = values.to(dtype) if values.is_floating_point() else values
+    model.to(device)
+    outcomes, scale = [], _loss_scale(dtype)
+    for batch in batches:
+        if blueprint.predicts_next_token:
+            loss = plain_backward(model, batch, blueprint.stops_after, scale)
+        else:
+            loss = other_backward(model, batch, blueprint, scale)
+        gradients = {
+            moved.get(name, name): parameter.grad.float().cpu() / scale
+            for name, parameter in model.named_parameters()
+            if parameter.grad is not None
+        }
+        outcomes.append(_Outcome(loss, float(torch.nn.utils.get_total_norm(gradients.values())), gradients))
+        model.zero_grad()
+    return outcomes
 
 
 def is_lossy(job: Job) -> bool:
@@ -136,18 +232,15 @@ def is_lossy(job: Job) -> bool:
     return any(replacement.lossy for entry in entries if (replacement := replacement_of(job, entry)))
 
 
-def _errors(expected: _Outcome, found: _Outcome, order: float) -> dict[str, float]:
-    """Returns relative errors in the vector norm of this `order`.
-
-    Lossy jobs use the 2-norm, as the least change makes a narrow format round single elements differently.
-    """
-    size = partial(torch.linalg.vector_norm, ord=order)
-    floor = _NEGLIGIBLE * max(float(size(gradient)) for gradient in expected.gradients.values())
+def _errors(
+    expected: _Outcome, found: _Outcome, size: Callable[[Tensor], Tensor], negligible: float
+) -> dict[str, float]:
+    floor = negligible * max(float(size(gradient)) for gradient in expected.gradients.values())
     errors = {}
     for name in expected.gradients | found.gradients:
         wanted, got = (outcome.gradients.get(name, torch.zeros(())) for outcome in (expected, found))
         errors[name] = float(size(got - wanted) / size(wanted).clamp(min=floor))
     return errors | {
-        "the loss": abs(found.loss - expected.loss) / expected.loss,
-        "the gradient norm": abs(found.norm - expected.norm) / expected.norm,
+        LOSS: abs(found.loss - expected.loss) / expected.loss,
+        NORM: abs(found.norm - expected.norm) / expected.norm,
     }

@@ -1,18 +1,19 @@
 """Batches and single-process gradients for models that do not predict the next token."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autopar.compat.pytorch import tree_leaves
+from autopar.compat.pytorch import tree_leaves, tree_map
 from autopar.config.job import Job
 from autopar.models.spec import spec_of
 from autopar.parallel.batch import IGNORED
 from autopar.parallel.blueprint import Blueprint
-from autopar.verify.reference import probe_batch, use_plain_kernels
+from autopar.verify.reference import beside_weights, probe_batch, use_plain_kernels
 
 
 def other_batch(job: Job, blueprint: Blueprint) -> dict[str, Any]:
@@ -42,14 +43,17 @@ def probe_loss(output: Any, batch: Mapping[str, Any]) -> Tensor:
     ).sum()
 
 
-def other_backward(model: Any, batch: Mapping[str, Any], blueprint: Blueprint) -> float:
+def other_backward(
+    model: Any, batch: Mapping[str, Any], blueprint: Blueprint, loss_scale: float = 1.0
+) -> float:
     """Runs forward and backward on the whole batch at once."""
     use_plain_kernels(model)
+    batch = tree_map(partial(beside_weights, model), dict(batch))
     output = model(**batch)
     if blueprint.takes_token_ids:
         labels = batch["labels"].flatten()
-        loss = functional.cross_entropy(output.logits.flatten(0, 1), labels, ignore_index=IGNORED)
+        loss = functional.cross_entropy(output.logits.flatten(0, 1).float(), labels, ignore_index=IGNORED)
     else:
         loss = probe_loss(output, batch)
-    loss.backward()
+    (loss * loss_scale).backward()
     return loss.item()

@@ -1,6 +1,7 @@
 """The loss and gradients of one plain process, which uses none of autopar's kernels or wrappers."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,7 +70,16 @@ def use_plain_kernels(model: nn.Module) -> None:
                 hugging_face.set_experts_implementation(own, "eager")
 
 
-def plain_backward(model: Any, batch: Mapping[str, Tensor], head: str = "") -> float:
+def beside_weights(model: nn.Module, value: Any) -> Any:
+    """Moves an input to the model's device, and in a 16-bit model gives floats its dtype."""
+    if not isinstance(value, Tensor):
+        return value
+    weight = next(model.parameters())
+    is_cast = value.is_floating_point() and weight.element_size() == 2
+    return value.to(weight.device, weight.dtype if is_cast else value.dtype)
+
+
+def plain_backward(model: Any, batch: Mapping[str, Tensor], head: str = "", loss_scale: float = 1.0) -> float:
     """Runs forward and backward on each document alone, so that none can see another or any padding.
 
     `head` is the graph's `stops_after`.
@@ -79,12 +89,12 @@ def plain_backward(model: Any, batch: Mapping[str, Tensor], head: str = "") -> f
     coefficient = getattr(config, "router_aux_loss_coef", 0) * getattr(config, "output_router_logits", False)
     rows = [_documents(batch, row) for row in range(len(batch["input_ids"]))]
     tokens = max(sum(int((labels[1:] != IGNORED).sum()) for row in rows for _, labels in row), 1)
-    total = 0.0
+    total, placed = 0.0, partial(beside_weights, model)
     for number, row in enumerate(rows):
-        images = images_of_row(model, batch, number)
-        outputs = [_forward(model, input_ids[None], images, head) for input_ids, _ in row]
+        images = {key: placed(value) for key, value in images_of_row(model, batch, number).items()}
+        outputs = [_forward(model, placed(input_ids[None]), images, head) for input_ids, _ in row]
         loss: Any = sum(
-            functional.cross_entropy(logits[0, :-1].float(), labels[1:], reduction="sum") / tokens
+            functional.cross_entropy(logits[0, :-1].float(), placed(labels[1:]), reduction="sum") / tokens
             for (logits, _), (_, labels) in zip(outputs, row, strict=True)
         )
         if coefficient:
@@ -94,7 +104,7 @@ def plain_backward(model: Any, batch: Mapping[str, Tensor], head: str = "") -> f
             balance: Any = sum(_imbalance(logits, config.num_experts_per_tok) for logits in layers)
             loss = loss + coefficient * balance / (len(layers) * len(rows))
         if loss.requires_grad:  # It does not for a row of text, where only the tower is trained.
-            loss.backward()
+            (loss * loss_scale).backward()
         total += loss.item()
     return total
 
@@ -113,7 +123,8 @@ def _documents(batch: Mapping[str, Tensor], row: int) -> list[tuple[Tensor, Tens
 
 def _forward(model: Any, input_ids: Tensor, images: dict[str, Tensor], head: str) -> tuple[Tensor, Any]:
     if not is_transformers(model):
-        return anatomy.logits_of(model, input_ids, torch.arange(input_ids.shape[1])[None], head=head), ()
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        return anatomy.logits_of(model, input_ids, positions, head=head), ()
     output = model(input_ids=input_ids, use_cache=False, **images)
     return output.logits, getattr(output, "router_logits", ())
 

@@ -1,7 +1,8 @@
 """A job's twin: a model and a plan small enough for a laptop that do all that the real ones do."""
 
 import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from math import lcm
 from pathlib import Path
@@ -18,10 +19,18 @@ from autopar.models.configs import load_config
 from autopar.models.images import takes_images
 from autopar.models.nf4 import NF4_BLOCK
 from autopar.options import registered_options
+from autopar.options.option import Option
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload, workload_of
-from autopar.verify.twin.config import Sizes, Tree, shrink_config, with_small_images, without_noise
+from autopar.verify.twin.config import (
+    Sizes,
+    Tree,
+    shrink_config,
+    with_every_expert_chosen,
+    with_small_images,
+    without_noise,
+)
 from autopar.verify.twin.coverage import coverage, reaches_of
 from autopar.verify.twin.overrides import RealMatches
 from autopar.verify.twin.plan import MOST_RANKS, Counts, layer_choices, least_degrees, with_layers
@@ -31,6 +40,11 @@ MOST_PARAMETERS = 20_000_000
 SMALL_PARAMETERS = 2_000_000  # shrinking a config below this would save nothing
 _SEQ_LEN, _LONGEST_SEQ_LEN = 32, 256
 _MOST_PATCHES = 256
+# A GPU picks its 16-bit kernels by shape. So a twin in 16 bits keeps the real heads' width, which takes more
+# parameters. Its other widths are aligned as real ones are, and its sequences span several kernel tiles.
+_MOST_WIDE_PARAMETERS, _ALIGNMENT, _TILED_SEQ_LEN = 200_000_000, 16, 256
+# The twin has too few micro-batches for the first of these options, and has the second as an override.
+_NEVER_KEPT = ("pp_micro_batches", "loss_kernel")
 
 
 class CannotShrinkError(AutoparError):
@@ -44,7 +58,22 @@ class Twin:
     not_covered: list[str]
 
 
-def twin_of(job: Job, folder: Path) -> Twin:
+@dataclass(frozen=True)
+class Setting:
+    """Where and how a twin runs."""
+
+    device: str = "cpu"  # as `cluster.device`
+    available_ranks: int = MOST_RANKS
+    is_as_run: bool = False  # In the job's precision and with its opt-in options, such as compile.
+
+    def is_in_16_bits(self, job: Job) -> bool:
+        return self.is_as_run and job.training.precision != "fp32"
+
+
+_IN_FP32_ON_CPU = Setting()
+
+
+def twin_of(job: Job, folder: Path, setting: Setting = _IN_FP32_ON_CPU) -> Twin:
     """Builds the job's twin. Its config, and whatever its job writes, go under `folder`."""
     real = workload_of(job)
     plan, graph, folder = plan_of(real), real.graph, folder.absolute()
@@ -55,36 +84,69 @@ def twin_of(job: Job, folder: Path) -> Twin:
         )
     config = None if job.model.name else without_noise(load_config(job.model).to_dict())
     if config is None or graph.parameter_count <= SMALL_PARAMETERS:
-        twin_job = _as_it_is(real, plan, config, folder)
-    else:
-        twin_job = _shrunk(real, plan, config, folder)
-    return Twin(twin_job, *coverage(real, workload_of(twin_job)))
+        twin_job = _as_it_is(real, plan, config, folder, setting)
+        return Twin(twin_job, *coverage(real, workload_of(twin_job)))
+    if setting.is_in_16_bits(job):
+        with suppress(CannotShrinkError):
+            twin_job = _shrunk(real, plan, config, folder, setting, keeps_head_width=True)
+            covered, not_covered = coverage(real, workload_of(twin_job))
+            return Twin(twin_job, [*covered, "attention heads of the real width"], not_covered)
+    twin_job = _shrunk(real, plan, config, folder, setting)
+    covered, not_covered = coverage(real, workload_of(twin_job))
+    narrow = ["the kernels for heads of the real width"] if setting.is_in_16_bits(job) else []
+    return Twin(twin_job, covered, not_covered + narrow)
 
 
-def _as_it_is(real: Workload, plan: Plan, config: Tree | None, folder: Path) -> Job:
-    outline, _ = _degrees(plan, real.graph, can_shrink=False)
+def without_routing_ties(twin: Job) -> Job | None:
+    """Returns the twin with every expert chosen, or None if it has no experts or no config that says so.
+
+    In 16 bits, rounding sends some tokens to other experts, which moves gradients as much as a fault would.
+    """
+    if twin.model.name or not any(block.kind == "moe" for block in graph_of(twin).blocks):
+        return None
+    path = Path(str(twin.model.pretrained_model_name_or_path))
+    config, path = with_every_expert_chosen(json.loads(path.read_text())), path.with_stem("every-expert")
+    write_atomically(path, json.dumps(config, indent=1))
+    job = with_values(twin, {"model.pretrained_model_name_or_path": str(path)})
+    with suppress(InputError):
+        plan_of(workload_of(job))
+        if all(block.top_k == block.experts for block in graph_of(job).blocks if block.kind == "moe"):
+            return job
+    return None
+
+
+def _as_it_is(real: Workload, plan: Plan, config: Tree | None, folder: Path, setting: Setting) -> Job:
+    outline, _ = _degrees(plan, real.graph, setting, can_shrink=False)
     twin_plan = with_layers(plan, outline, tuple(range(len(real.graph.layers))))
     # The model's own code may be built for no more than the real length, or, without token ids, for no other.
     seq_len = (
-        min(_seq_len(real, real.graph, twin_plan), real.seq_len)
+        min(_seq_len(real, real.graph, twin_plan, setting), real.seq_len)
         if real.graph.takes_token_ids
         else real.seq_len
     )
-    return with_values(_job(real.job, twin_plan, config, folder), {"training.seq_len": seq_len})
+    return with_values(_job(real.job, twin_plan, config, folder, setting), {"training.seq_len": seq_len})
 
 
-def _shrunk(real: Workload, plan: Plan, config: Tree, folder: Path) -> Job:
-    outline, counts = _degrees(plan, real.graph, can_shrink=True)
+def _shrunk(
+    real: Workload, plan: Plan, config: Tree, folder: Path, setting: Setting, keeps_head_width: bool = False
+) -> Job:
+    outline, counts = _degrees(plan, real.graph, setting, can_shrink=True)
+    most_parameters = _MOST_WIDE_PARAMETERS if keeps_head_width else MOST_PARAMETERS
     faults, matches = [], RealMatches(real)
     for kept in layer_choices(plan, outline, real.graph, matches.by_layer()):
         twin_plan = with_layers(plan, outline, kept)
-        small = shrink_config(config, _sizes(real, plan, twin_plan, counts, kept))
+        sizes = _sizes(real, plan, twin_plan, counts, kept)
+        if setting.is_in_16_bits(real.job):
+            sizes = replace(sizes, keeps_head_width=keeps_head_width, most_tokens=_TILED_SEQ_LEN)
+        if keeps_head_width:
+            sizes = replace(sizes, block=max(sizes.block, _ALIGNMENT))
+        small = shrink_config(config, sizes)
         carried = {"training.freeze": _freeze_patterns(real, kept), "plan_overrides": matches.for_twin(kept)}
-        job = with_values(_job(real.job, twin_plan, small, folder), carried)
+        job = with_values(_job(real.job, twin_plan, small, folder, setting), carried)
         try:
             graph = graph_of(job)
-            if not (fault := _difference(real.graph, graph, kept)):
-                job = with_values(job, {"training.seq_len": _seq_len(real, graph, twin_plan)})
+            if not (fault := _difference(real.graph, graph, kept, most_parameters)):
+                job = with_values(job, {"training.seq_len": _seq_len(real, graph, twin_plan, setting)})
                 plan_of(workload_of(job))
                 return job
         except InputError as error:
@@ -93,8 +155,8 @@ def _shrunk(real: Workload, plan: Plan, config: Tree, folder: Path) -> Job:
     raise CannotShrinkError(f"this {real.graph.model_type} config does not shrink faithfully: {faults[-1]}")
 
 
-def _degrees(plan: Plan, graph: ModelGraph, *, can_shrink: bool) -> tuple[Plan, Counts]:
-    if found := least_degrees(plan, graph, can_shrink=can_shrink):
+def _degrees(plan: Plan, graph: ModelGraph, setting: Setting, *, can_shrink: bool) -> tuple[Plan, Counts]:
+    if found := least_degrees(plan, graph, can_shrink=can_shrink, available=setting.available_ranks):
         return found
     raise CannotShrinkError(f"no plan of at most {MOST_RANKS} ranks has every dimension of {plan.describe()}")
 
@@ -120,19 +182,18 @@ def _sizes(real: Workload, plan: Plan, twin_plan: Plan, counts: Counts, kept: tu
     )
 
 
-def _job(job: Job, plan: Plan, config: Tree | None, folder: Path) -> Job:
+def _job(job: Job, plan: Plan, config: Tree | None, folder: Path, setting: Setting) -> Job:
     # Twice the pipeline's ranks suits every schedule, and brings each to its steady state.
     micro_batches = 2 * plan.pp_size
-    # An opt-in option needs software or devices that the twin may lack, so the twin goes without it.
-    opt_in = {option: option.plain for option in registered_options() if option.opt_in}
+    opt_in = {option: option.plain for option in registered_options() if not _is_kept(option, job, setting)}
     plan = plan.changed(**{option.name: plain for option, plain in opt_in.items()})
     values: dict[str, Any] = {option.key: None for option in opt_in} | {
         "engine": "torch",
-        "cluster": {"device": "cpu", "nodes": 1, "devices_per_node": plan.devices},
+        "cluster": {"device": setting.device, "nodes": 1, "devices_per_node": plan.devices},
         "data": None,
         "model.weights": RANDOM_WEIGHTS,
         "model.revision": None,
-        "training.precision": "fp32",
+        "training.precision": job.training.precision if setting.is_as_run else "fp32",
         "training.global_batch_size": plan.dp_size * plan.micro_batch_size * micro_batches,
         "training.output_dir": str(folder / "out"),
     }
@@ -145,7 +206,16 @@ def _job(job: Job, plan: Plan, config: Tree | None, folder: Path) -> Job:
     return with_values(job, values | plan.job_values())
 
 
-def _seq_len(real: Workload, graph: ModelGraph, plan: Plan) -> int:
+def _is_kept(option: Option, job: Job, setting: Setting) -> bool:
+    """An opt-in option changes numbers or needs software that may be absent, so most twins go without."""
+    if not option.opt_in:
+        return True
+    if option.key.startswith("training.dtypes."):
+        return setting.is_in_16_bits(job)
+    return setting.is_as_run and option.name not in _NEVER_KEPT
+
+
+def _seq_len(real: Workload, graph: ModelGraph, plan: Plan, setting: Setting) -> int:
     """Picks a length above each scan's chunk, and above each window that the real sequence exceeds."""
     passed = [
         length
@@ -153,7 +223,8 @@ def _seq_len(real: Workload, graph: ModelGraph, plan: Plan) -> int:
         if length < _LONGEST_SEQ_LEN and (name == "scan" or reaches_of(real.graph)[name] < real.seq_len)
     ]
     step = lcm(2 * plan.cp_size * plan.tp_size, 8)
-    return -(-max([_SEQ_LEN, *(length + 8 for length in passed)]) // step) * step
+    tiled = min(real.seq_len, _TILED_SEQ_LEN) if setting.is_in_16_bits(real.job) else 0
+    return -(-max([_SEQ_LEN, tiled, *(length + 8 for length in passed)]) // step) * step
 
 
 def _freeze_patterns(real: Workload, kept: tuple[int, ...]) -> list[str]:
@@ -178,10 +249,12 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _difference(real: ModelGraph, twin: ModelGraph, kept: tuple[int, ...]) -> str | None:
+def _difference(
+    real: ModelGraph, twin: ModelGraph, kept: tuple[int, ...], most_parameters: int
+) -> str | None:
     """Says how the twin's graph differs from the real one in anything but size, or returns None."""
-    if twin.parameter_count > MOST_PARAMETERS:
-        return f"it keeps {twin.parameter_count:,} parameters, over the limit of {MOST_PARAMETERS:,}"
+    if twin.parameter_count > most_parameters:
+        return f"it keeps {twin.parameter_count:,} parameters, over the limit of {most_parameters:,}"
     if len(twin.layers) != len(kept):
         return f"it has {len(twin.layers)} layers where {len(kept)} were meant"
     pairs = [(real.embedding, twin.embedding), (real.head, twin.head)]

@@ -32,6 +32,8 @@ class Sizes:
     real_seq_len: int
     block: int = 1  # Each tp rank's part of a linear's inputs is a multiple of this, for quantization.
     tp_size: int = 1
+    keeps_head_width: bool = False
+    most_tokens: int = _LONG_REACH  # The twin's sequences are no longer.
 
 
 @cache
@@ -64,6 +66,18 @@ def with_small_images(tree: Tree) -> Tree:
     if "mm_tokens_per_image" in tree:
         vision["image_size"], tree = 4 * vision["patch_size"], tree | {"mm_tokens_per_image": 4}
     return tree | {"vision_config": vision}
+
+
+def with_every_expert_chosen(tree: Tree) -> Tree:
+    """Returns the config with routers that send each token to all experts."""
+    every = {"top_k": _first(tree, "experts"), "chosen_groups": _first(tree, "expert_groups")}
+
+    def changed(field: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return with_every_expert_chosen(value)
+        return (type(value) is int and every.get(_role_of(str(field)) or "")) or value
+
+    return {field: changed(field, value) for field, value in tree.items()}
 
 
 def shrink_config(tree: Tree, sizes: Sizes) -> Tree:
@@ -116,6 +130,7 @@ class _Scope:
         real_hidden, real_heads = _first(real, "hidden"), _first(real, "heads")
         width = _head_width(real, sizes.block)
         real_width = _first(real, "head_width") or real_hidden // max(real_heads, 1) or width
+        width = real_width if sizes.keeps_head_width else width
         hidden = sizes.heads * width
         if (expansion := _first(real, "expansion")) and real_heads * real_width == expansion * real_hidden:
             hidden //= expansion
@@ -256,7 +271,7 @@ class _Scope:
             case "scan_chunk":
                 return min(value, _SHORT_REACH)
             case "reach" | "trained_positions":
-                return min(value, _SHORT_REACH) if is_passed else _LONG_REACH
+                return min(value, _SHORT_REACH) if is_passed else max(_LONG_REACH, sizes.most_tokens)
             case "positions":
                 return 2 * _SHORT_REACH if is_passed else _POSITIONS
         return None

@@ -1,7 +1,6 @@
 """Describing what a twin exercises and what it leaves out, from the twin that was really built."""
 
 from autopar.graph.records import ModelGraph
-from autopar.hardware.catalog import catalog_name
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload
@@ -35,7 +34,7 @@ def coverage(real: Workload, twin: Workload) -> tuple[list[str], list[str]]:
         for trait in _exercised(real, plan_of(real))
         if trait not in exercised
     ]
-    return [line for line in covered if line], _out_of_reach(real) + lost
+    return [line for line in covered if line], _out_of_reach(real, twin) + lost
 
 
 def _exercised(workload: Workload, plan: Plan) -> list[str]:
@@ -57,15 +56,17 @@ def _exercised(workload: Workload, plan: Plan) -> list[str]:
     return [*traits_of(plan, counts_of(graph)).values(), *(text for text in options if options[text])]
 
 
-def _out_of_reach(real: Workload) -> list[str]:
+def _out_of_reach(real: Workload, twin: Workload) -> list[str]:
     job, graph = real.job, real.graph
     ops = [op for kind in (graph.embedding, *graph.layer_types, graph.head) for op in kind.ops]
     has_dropout = any(op.fusion == "dropout" or (op.core and op.core.dropout) for op in ops)
     gaps = {
         f"engine {job.engine}: the twin runs on engine torch": job.engine != "torch",
-        f"{job.training.precision} arithmetic: the twin runs in fp32": job.training.precision != "fp32",
-        "GPU kernels and NCCL: the twin runs on the CPU": catalog_name(job.cluster.device) != "cpu",
-        "torch.compile": plan_of(real).compile,
+        f"{job.training.precision} arithmetic: the twin runs in fp32": (
+            job.training.precision != twin.job.training.precision
+        ),
+        "GPU kernels and NCCL: the twin runs on the CPU": (twin.hardware.is_cpu and not real.hardware.is_cpu),
+        "torch.compile": plan_of(real).compile and not plan_of(twin).compile,
         "dropout, which is off": has_dropout,
         "the vision or audio tower, which text does not reach": graph.towers and not graph.takes_images,
     }

@@ -65,10 +65,13 @@ def traits_of(plan: Plan, counts: Counts) -> dict[str, str]:
     return traits
 
 
-def least_degrees(real: Plan, graph: ModelGraph, *, can_shrink: bool) -> tuple[Plan, Counts] | None:
+def least_degrees(
+    real: Plan, graph: ModelGraph, *, can_shrink: bool, available: int = MOST_RANKS
+) -> tuple[Plan, Counts] | None:
     """Finds the smallest degrees that keep the real plan's traits, and the counts that they need.
 
-    The plan's `pp_split` only marks which stages are empty; `with_layers` fills it in.
+    The plan's `pp_split` only marks which stages are empty; `with_layers` fills it in. It has more than the
+    `available` ranks only if a major trait needs them.
     """
     real_counts = counts_of(graph)
     wanted = traits_of(real, real_counts)
@@ -80,7 +83,7 @@ def least_degrees(real: Plan, graph: ModelGraph, *, can_shrink: bool) -> tuple[P
         lost = [topic for topic in wanted if traits.get(topic) != wanted[topic]]
         major = sum(topic not in _MINOR for topic in lost)
         added = len(traits.keys() - wanted.keys())
-        return major, plan.devices > PREFERRED_RANKS, len(lost), plan.devices, added
+        return major, plan.devices > available, plan.devices > PREFERRED_RANKS, len(lost), plan.devices, added
 
     options = [
         (plan, counts)
