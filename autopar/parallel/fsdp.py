@@ -1,5 +1,6 @@
 """Data parallelism and mixed precision, both through FSDP2."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -67,6 +68,24 @@ def apply_fsdp(stage: Stage, dtype: torch.dtype) -> None:
         # The loss is already divided by the whole batch's tokens.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
+    # A pipeline gathers its weights only once in a run.
+    if plan.ep_size > 1 and plan.pp_size == 1 and not is_done:
+        _prefetch_by_layer(stage)
+
+
+def _prefetch_by_layer(stage: Any) -> None:
+    """Makes each layer start to gather the next one's weights, its experts' included, in both passes.
+
+    FSDP2's own prefetching relies in forward on a host that runs ahead of the device, which ep's wait for the
+    token counts prevents. In backward it looks one group ahead, and a layer with experts has two.
+    """
+    layers = [fsdp_modules(stage.modules_by_path[layer.path]) for layer in stage.runtime.blueprint.layers]
+    layers = [groups for groups in layers if groups]
+    for earlier, later in pairwise(layers):
+        # The first layer's own experts must not queue behind the second's. For the others this does nothing.
+        earlier[0].set_modules_to_forward_prefetch(earlier[1:] + later)
+        later[0].set_modules_to_backward_prefetch(earlier)
+    stage.set_modules_to_backward_prefetch(layers[-1])
 
 
 def _used_in_place(stage: Stage, dtype: torch.dtype) -> set[nn.Parameter]:

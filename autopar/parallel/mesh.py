@@ -13,7 +13,7 @@ from autopar.parallel.collectives import Axis
 from autopar.plan.plan import Plan
 from autopar.plan.sharding import state_groups
 
-_groups: WeakKeyDictionary[Any, dict[tuple[int, int], Any]] = WeakKeyDictionary()  # For each default group.
+_groups: WeakKeyDictionary[Any, dict[tuple[int, int, bool], Any]] = WeakKeyDictionary()  # By default group.
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,17 @@ class Mesh:
 def build_mesh(plan: Plan, device: torch.device) -> Mesh:
     check_world_size(plan, dist.get_world_size())
 
+    # NCCL runs a communicator's calls in order, so cp and ep traffic would wait behind FSDP2's prefetches.
+    busy = {(plan.cp_size, plan.tp_size), (plan.ep_size, 1)}
+
+    def group_of(name: str, size: int, stride: int) -> Any:
+        return _own_group(
+            size, stride, name in ("replicate", "shard") and size > 1 and (size, stride) in busy
+        )
+
     def arranged(**sizes: int) -> DeviceMesh:
         ranks = torch.arange(plan.devices, device="cpu").view(*sizes.values())
-        groups = [_own_group(size, stride) for size, stride in zip(ranks.shape, ranks.stride(), strict=True)]
+        groups = list(map(group_of, sizes, ranks.shape, ranks.stride()))
         return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=tuple(sizes))
 
     def for_states(on_ep: bool) -> DeviceMesh:
@@ -59,14 +67,15 @@ def build_mesh(plan: Plan, device: torch.device) -> Mesh:
     )
 
 
-def _own_group(size: int, stride: int) -> Any:
+def _own_group(size: int, stride: int, is_second: bool) -> Any:
     """Returns this rank's process group of `size` ranks that lie `stride` apart.
 
     Each group costs threads or device memory and is never freed, so axes over the same ranks share one.
+    With `is_second`, it is another group of those ranks, whose calls do not queue behind the first's.
     """
-    known, key = _groups.setdefault(dist.group.WORLD, {}), (size, stride if size > 1 else 1)
+    known, key = _groups.setdefault(dist.group.WORLD, {}), (size, stride if size > 1 else 1, is_second)
     if key not in known:
-        members = torch.arange(dist.get_world_size(), device="cpu").view(-1, *key).transpose(1, 2)
+        members = torch.arange(dist.get_world_size(), device="cpu").view(-1, *key[:2]).transpose(1, 2)
         known[key] = dist.new_subgroups_by_enumeration(members.reshape(-1, size).tolist())[0]
     return known[key]
 
