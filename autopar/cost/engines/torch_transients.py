@@ -14,7 +14,7 @@ from autopar.cost.engines.records import Activations, States, Transients
 from autopar.cost.parts import Parts
 from autopar.hardware.collectives import Array
 from autopar.plan.residency import format_bytes, has_one_micro_batch, keeps_weights_gathered
-from autopar.plan.sharding import state_groups
+from autopar.plan.sharding import shards_second_dim, state_groups
 from autopar.plan.workload import Workload
 
 
@@ -22,7 +22,7 @@ def torch_transients(
     workload: Workload, parts: Parts, plans: Any, states: States, activations: Activations, is_gathered: Array
 ) -> Transients:
     step = _Backward(workload, parts, plans, states, activations, is_gathered)
-    in_layer = np.maximum(step.layer_at_start(), step.last_gather())
+    in_layer = np.maximum(np.maximum(step.layer_at_start(), step.last_gather()), step.experts_arrive())
     return Transients(
         gathered_bytes=step.regathers * step.of_root(states.whole_weight_bytes)
         + step.of_a_layer(step.prefetched),
@@ -112,6 +112,22 @@ class _Backward:
         after_another = np.maximum((self.reduce_buffer + reduced)[..., None] - freed, 0)
         without_head = self.within_layer - self.is_whole * by_policy[:, self.parts.head, :1]
         return without_head[..., None] + self.activations.rebuilt + after_another
+
+    def experts_arrive(self) -> Array:
+        """Under ep, a layer's experts leave their all-gather's buffer while the next layer's arrive.
+
+        A weight that is sharded on its second dim passes through one more copy.
+        """
+        plans, size = self.plans, self.workload.graph.element_bytes
+        shards, buffers = state_groups(plans, True)[0], np.zeros(self.states.whole_weight_bytes.shape)
+        for group in self.parts.groups:
+            for weight in (each for each in group.layer_type.parameters if each.role == "expert"):
+                shape = [weight.shape[0] // plans.ep_size, *weight.shape[1:]]
+                copies = 1 + shards_second_dim(weight, shape, shards)
+                buffers[:, group.part, None] += copies * size * weight.size / plans.ep_size
+        beside = self.of_root(self.gradients) - self.activations.by_policy[:, self.parts.head, :1]
+        applies = self.regathers & (plans.ep_size > 1) & (shards > 1) & (buffers > 0)
+        return np.where(applies, self.states.whole_weight_bytes + buffers + beside, -np.inf)[..., None]
 
     def head_at_start(self) -> Array:
         """The head's matmul runs backward once the logits are freed."""
