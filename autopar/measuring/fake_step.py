@@ -124,14 +124,18 @@ def _grouped_matmul(left: Tensor, right: Tensor, offsets: Tensor, *rest: Any, **
 def _balance_routing(model: ParallelModel) -> None:
     """Gives each rank and expert an even share of the tokens, since fake counts have no values."""
 
-    def run_evenly(run: Callable[..., Tensor], module: Any, rows: Tensor, counts: Tensor) -> Tensor:
+    def run_evenly(run: Callable[..., Tensor], *args: Any) -> Tensor:
+        rows = next(item for item in args if isinstance(item, Tensor))
+
         def even_shares(tensor: Tensor) -> list[Any]:
             each, more = divmod(len(rows), tensor.shape[-1])
             shares = [each + (place < more) for place in range(tensor.shape[-1])]
             return shares if tensor.dim() == 1 else [shares] * len(tensor)
 
         with patch.object(FakeTensor, "tolist", even_shares):
-            return run(module, rows, counts)
+            return run(*args)
 
     for module in routed_experts(model):
         experts.run_experts_through(module, partial(run_evenly, runner_of(module)))
+        # A group of experts multiplies only its own share of the rows.
+        experts.multiply_through(module, partial(run_evenly, experts.multiplier_of(module)))

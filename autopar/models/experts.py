@@ -25,7 +25,7 @@ def is_experts(module: Any) -> bool:
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     tokens, top_k = top_k_index.shape
-    chosen = top_k_index.flatten()
+    chosen = getattr(module, "_autopar_sort_key", torch.flatten)(top_k_index).flatten()
     order = chosen.argsort(stable=True)
     counts = chosen.new_zeros(module.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
     rows = hidden_states.index_select(0, order // top_k)
@@ -36,6 +36,11 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 def run_experts_through(module: Any, function: RunExperts) -> None:
     module.__dict__["_autopar_run_experts"] = function
+
+
+def sort_rows_by(module: Any, renumber: Callable[[Tensor], Tensor]) -> None:
+    """Gives `run_experts_through`'s function its rows and counts in the order of the renumbered experts."""
+    module.__dict__["_autopar_sort_key"] = renumber
 
 
 def multiply_through(module: Any, function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:

@@ -100,7 +100,7 @@ OPTIONS = (
     ),
     Option(
         key="accelerator.ep_overlap",
-        meaning="Hide one micro-batch's all-to-all behind another's work",
+        meaning="Hide the experts' all-to-alls behind the work of other experts, or of another micro-batch",
         level="candidate",
         values=(False, True),
         active=lambda ep_size: ep_size > 1,

@@ -173,7 +173,7 @@ def _split_layer(
         if is_hooked:
             continue
         if block.kind == "moe" and plan.ep_size > 1:
-            shard_experts(part, block, path, stage.refs, runtime.mesh.ep)
+            shard_experts(part, block, path, stage.refs, runtime.mesh.ep, plan.ep_overlap)
         Region(part, block, runtime, site).apply(
             stage.refs, path, runtime.blueprint.storage.get(layer.kind, {})
         )

@@ -11,6 +11,8 @@ from autopar.graph.records import INPUT, KEY_VALUE, LOGITS, SPLIT, STREAM, Layer
 from autopar.hardware.collectives import Array
 from autopar.models.blocks import Block, Split
 
+OVERLAPPED_EXPERT_GROUPS = 2  # Under ep_overlap, engine torch runs a rank's experts in this many groups.
+
 
 def block_allows(block: Block, ranks: Array) -> Array:
     distinct, index = np.unique(ranks, return_inverse=True)

@@ -33,8 +33,8 @@ class Flow:
     backward_s: Array
     kept_bytes: Array = 0.0  # What they gather or produce, and backward needs.
     result_bytes: Array = 0.0  # What a checkpoint around the layer keeps, so as not to send them again.
-    ring_forward_s: Array = 0.0  # The parts of the two times that can pass while attention works.
-    ring_backward_s: Array = 0.0
+    async_forward_s: Array = 0.0  # The parts of the two times that can pass while attention or experts work.
+    async_backward_s: Array = 0.0
     host_s: Array = 0.0  # What the host spends on them in each pass, while the device may still be working.
     block: str = ""  # The kind of block that they belong to.
 
@@ -118,7 +118,8 @@ class Links:
         # A plain all-to-all delivers tokens in the order of their senders, so they are sorted by expert.
         is_sorted = has_ep & is_plain & (block.experts > plans.ep_size)
         sort_s = is_sorted * 2 * routed / self.hardware.achieved_bytes_per_s
-        both_s = 2 * (self.ep.all_to_all_s(routed, remote_share, local_share) + sort_s)
+        sent_s = 2 * self.ep.all_to_all_s(routed, remote_share, local_share)
+        both_s = sent_s + 2 * sort_s
         counts_s = self.ep.all_to_all_s(8 * block.experts)
         efficiency, reads_counts = self.hardware.efficiency, has_ep | self.profile.always_waits_for_counts
         # A compiled block saves the outputs as they are, and upcasts them again in backward.
@@ -127,6 +128,8 @@ class Links:
             "ep",
             both_s + counts_s,
             both_s,
+            async_forward_s=sent_s,
+            async_backward_s=sent_s,
             host_s=reads_counts * efficiency.dispatch_s * self.profile.launches_per_kernel,
             kept_bytes=outputs * routed,
             result_bytes=has_ep * 2 * routed,
@@ -164,14 +167,14 @@ class Links:
         exchange_s = sum(2 * exchanging.all_to_all_s(per_head * count / 2) for count in (heads, sent_heads))
         yield Flow("cp", exchange_s, exchange_s, per_head * (sent_heads - kv_heads) + (inner > 1) * output)
         gathers = plans.cp_method == "gather_kv"
-        yield self._gathered_kv(gathers, per_head * kv_heads, output)
+        yield self._gathered_kv(gathers, per_head * kv_heads, output, core.causal)
         if (~gathers & (inner < plans.cp_size)).any():
             ring = Group.of(
                 self.hardware, np.where(gathers, 1, plans.cp_size // inner), plans.tp_size * inner
             )
             yield self._ring(ring, per_head * sent_heads, output)
 
-    def _gathered_kv(self, gathers: Array, kv_bytes: Array, output_bytes: Array) -> Flow:
+    def _gathered_kv(self, gathers: Array, kv_bytes: Array, output_bytes: Array, is_causal: bool) -> Flow:
         cp, regathers = self.plans.cp_size, self.profile.regathers_kv
         gather_s = gathers * 2 * self.cp.all_gather_s(kv_bytes * cp / 2)
         # On a GPU each half of the queries has a call of its own, which keeps its output too.
@@ -180,7 +183,10 @@ class Links:
         pass_s = regathers * gathers * (cp > 1) * kv_bytes * cp / self.hardware.achieved_bytes_per_s
         forward_s = gather_s + REORDER_PASSES * pass_s
         backward_s = gather_s + regathers * forward_s + KV_GRADIENT_PASSES * pass_s
-        return Flow("cp", forward_s, backward_s, gathers * kept)
+        # Where the two halves are gathered apart, each half of the queries keeps its own copy of its keys.
+        by_halves = gathers * (cp > 1) * (self.profile.gathers_kv_by_halves and is_causal)
+        kept, late_s = gathers * kept + by_halves * kv_bytes / 2, by_halves * gather_s / 2
+        return Flow("cp", forward_s, backward_s, kept, async_forward_s=late_s, async_backward_s=late_s)
 
     def _ring(self, ring: Group, kv_bytes: Array, output_bytes: Array) -> Flow:
         """Every step waits for the slowest link. Backward sends the gradients along with keys and values."""
@@ -195,8 +201,8 @@ class Links:
             "cp",
             forward_s + merge_s,
             backward_s + merge_backward_s,
-            ring_forward_s=forward_s,
-            ring_backward_s=backward_s,
+            async_forward_s=forward_s,
+            async_backward_s=backward_s,
         )
 
     def _end(self, group: LayerGroup, hidden: Array, tokens: Array) -> Flow:

@@ -36,7 +36,8 @@ def stage_costs(pricer: Pricer, plans: Candidates) -> Costs:
         forward_s=contended_s / 2,
         micro_batches=batch // (plans.dp_size * plans.micro_batch_size * runs),
         runs=runs,
-        extra_forwards=1 * (plans.ep_overlap & (plans.pp_size > 1)),
+        extra_forwards=(plans.ep_overlap & (plans.pp_size > 1))
+        * int(not pricer.profile.overlaps_expert_groups),
         boundary_bytes=sent,
         send_s=stage_group(pricer, plans).send_s(sent),
         # The loss and the gradient norm are each summed over all ranks.

@@ -54,7 +54,8 @@ def layer_passes(pricer: Pricer, plans: Candidates, work: Ops, links: dict[str, 
     # The host issues kernels ahead of the device, so it shows only where it is the slower of the two.
     # Reading the experts' token counts makes it wait for the device, which then runs out of work.
     # Under ep_overlap, another micro-batch's backward fills as much of that gap as it hides of the traffic.
-    stall = efficiency.count_stall * (1 - plans.ep_overlap * pricer.profile.ep_overlap)
+    filled = plans.ep_overlap * pricer.profile.ep_overlap * (not pricer.profile.overlaps_expert_groups)
+    stall = efficiency.count_stall * (1 - filled)
     hidden = np.maximum(1 - stall * (links["ep"].host_s > 0), 0)
     forward_wait_s, backward_wait_s = (
         exposed_s(kernels * launch_s + dispatch_s, busy_s, share) + efficiency.layer_s

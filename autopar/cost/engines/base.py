@@ -40,6 +40,8 @@ class CostProfile:
     regathers_inputs: bool = False  # Sequence parallelism saves a shard of a block's input, not all of it.
     reorders_sequence_shards: bool = False  # Its tensors have the batch before the sequence.
     regathers_kv: bool = False  # gather_kv gathers keys and values again in backward, and saves none.
+    gathers_kv_by_halves: bool = False  # gather_kv sends the late keys while the early queries attend.
+    overlaps_expert_groups: bool = False  # ep_overlap alternates groups of experts, not micro-batches.
     splits_kv_heads: bool = False  # With more tp ranks than KV heads, it splits QKV and gathers the result.
     always_waits_for_counts: bool = False  # The host reads each expert's token count even without ep.
     balances_in_turn: bool = False  # Under forced balance, it gives each token neighbouring experts.
@@ -64,7 +66,7 @@ class CostProfile:
     # The share of the work beside it that each kind of traffic can hide behind
     tp_backward_overlap: float = 0.0
     async_tp_overlap: float = 0.0
-    cp_overlap: float = 0.0  # Of a ring.
+    cp_overlap: float = 0.0  # Of a ring, or of the late keys under gather_kv.
     ep_overlap: float = 0.0  # Under the option of that name.
     offload_overlap: float = 0.0  # Of activations on their way to the host and back.
     accumulation_overlap: float = 0.0  # Of a gradient's sum, behind the matmul that adds to it.

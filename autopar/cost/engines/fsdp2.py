@@ -75,6 +75,11 @@ class TorchProfile(_Fsdp2Profile):
     loss_passes: float = 7
     recomputes_loss_chunks: bool = True
     boundaries_in_flight: int = 2
+    gathers_kv_by_halves: bool = True
+    overlaps_expert_groups: bool = True
+    # Megatron's two shares, as the same NCCL collectives run beside the same kinds of kernel.
+    cp_overlap: float = 0.8
+    ep_overlap: float = 0.56
     quantization: Quantization = OWN_NF4
 
     def computes_with_copies(self, workload: Workload, plans: Any) -> Array:

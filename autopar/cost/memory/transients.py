@@ -20,7 +20,8 @@ def transient_costs(pricer: Pricer, plans: Candidates, own: States, activations:
     in_backward = activations.scratch.of_ops + activations.by_policy[..., 0]
     absent_bytes = pricer.profile.absent_gradient_bytes(workload, plans, own)
     # One more layer is alive where a forward runs beside a backward, or a layer returns from the host.
-    has_extra_layer = (plans.ep_overlap & (plans.pp_size == 1)) | (plans.activation_offload > 0)
+    pairs_passes = plans.ep_overlap & (not pricer.profile.overlaps_expert_groups)
+    has_extra_layer = (pairs_passes & (plans.pp_size == 1)) | (plans.activation_offload > 0)
     extra_bytes = (has_extra_layer * parts.is_layer)[..., None] * activations.by_policy
     # CUDA graphs have a memory pool of their own, whose scratch space the head cannot reuse.
     pool_bytes = plans.cuda_graphs * parts.is_layer * activations.scratch.of_ops

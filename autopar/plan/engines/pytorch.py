@@ -1,5 +1,6 @@
 """The engines that are built on FSDP2 and torch.distributed.pipelining: autopar's own, and torchtitan."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,6 +21,7 @@ from autopar.plan.engines.shared_rules import (
     tp_splits_logits,
 )
 from autopar.plan.schedules import micro_batches_per_round
+from autopar.plan.sharding import OVERLAPPED_EXPERT_GROUPS
 
 if TYPE_CHECKING:
     from autopar.plan.workload import Workload
@@ -34,6 +36,7 @@ class Torch(Engine):
         "sequence_parallel": _FLAG,
         "loss_parallel": _FLAG,
         "cp_method": ("ulysses", "gather_kv"),
+        "ep_overlap": _FLAG,
         "pp_schedule": (*SINGLE_STAGE, *LOOPED, *V_SHAPED),
         "offload": _FLAG,
         "compile": _FLAG,
@@ -65,6 +68,23 @@ class Torch(Engine):
         )
         if frozen == "nf4":
             yield from nf4_rules(workload)
+        yield from _ep_overlap_rules(workload)
+
+
+def _ep_overlap_rules(workload: "Workload") -> Iterator[Rule]:
+    groups = OVERLAPPED_EXPERT_GROUPS
+    experts = math.gcd(*(block.experts for block in workload.graph.blocks if block.kind == "moe"))
+    yield Rule(
+        f"ep_overlap runs a rank's experts in {groups} groups, "
+        f"so {groups} x ep must divide the {experts} experts",
+        lambda ep_overlap, ep_size: ~ep_overlap | (experts % (groups * ep_size) == 0),
+    )
+    yield Rule(
+        "ep_overlap needs a schedule that does not defer weight gradients, such as 1f1b or interleaved_1f1b",
+        lambda ep_overlap, pp_schedule: (
+            ~ep_overlap | np.isin(pp_schedule, (*SINGLE_STAGE, "interleaved_1f1b"))
+        ),
+    )
 
 
 class Torchtitan(Engine):
@@ -73,6 +93,7 @@ class Torchtitan(Engine):
     name = "torchtitan"
     supports: ClassVar = Torch.supports | {
         "cp_method": ("gather_kv",),
+        "ep_overlap": (False,),
         "async_tp": _FLAG,
         "master_weights": ("fp32", "none"),
         "gradients": ("fp32", "bf16"),
