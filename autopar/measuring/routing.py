@@ -11,6 +11,8 @@ from torch import Tensor
 from autopar.models import experts
 from autopar.parallel.model import ParallelModel, internals_of
 
+_MATMULS_PER_ROW = 2  # An expert's up and down projections.
+
 
 def routed_experts(model: ParallelModel) -> list[Any]:
     return [
@@ -29,18 +31,21 @@ class Skew:
     """Measures the routers' imbalance from the rows' shapes alone, so the host never waits for the device."""
 
     def __init__(self, model: ParallelModel) -> None:
-        self._mesh, self._sent = internals_of(model).mesh, 1
+        self._mesh = internals_of(model).mesh
+        self._received = 0
         self._loads: list[float] = []
         for module in routed_experts(model):
             experts.run_experts_through(module, partial(self._run, runner_of(module)))
             experts.multiply_through(module, partial(self._multiply, experts.multiplier_of(module)))
 
     def _run(self, run: experts.RunExperts, module: Any, rows: Tensor, counts: Tensor) -> Tensor:
-        self._sent = len(rows)
-        return run(module, rows, counts)
+        self._received = 0
+        results = run(module, rows, counts)
+        self._loads.append(self._received / _MATMULS_PER_ROW / len(rows))
+        return results
 
     def _multiply(self, multiply: Callable[..., Tensor], rows: Tensor, *rest: Tensor) -> Tensor:
-        self._loads.append(len(rows) / self._sent)
+        self._received += len(rows)  # Under ep_overlap, each group of experts has calls of its own.
         return multiply(rows, *rest)
 
     def seen(self) -> float:

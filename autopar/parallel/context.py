@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from autopar.models import attention, direct
 from autopar.models.attention import Attention
+from autopar.parallel.async_collectives import AllGather, Exchange
 from autopar.parallel.collectives import Axis
 from autopar.parallel.direct import run_redirected
 from autopar.parallel.state import RuntimeState, wrap_forward
@@ -55,20 +56,42 @@ def _ulysses(cp: Axis, query: Tensor, key: Tensor, value: Tensor, call: Attentio
     return cp.all_to_all(attention.attend(query, key, value, call), _TOKENS, _HEADS)
 
 
+@torch.compiler.disable(recursive=False)  # In a compiled layer, `attend` is still compiled.
 def _gather_kv(cp: Axis, query: Tensor, key: Tensor, value: Tensor, call: Attention) -> Tensor:
     """All-gathers the keys and values, and attends to them with this rank's queries.
 
     A rank holds the chunks `rank` and `2 cp - 1 - rank`. Each chunk attends to the keys up to its own end.
+    The early chunk thus needs only the ranks' early chunks, and the late ones travel while it attends.
     """
-
-    def whole(tensor: Tensor) -> Tensor:
-        chunks = cp.all_gather(tensor, _TOKENS, gradient="partial").chunk(2 * cp.size, _TOKENS)
-        return torch.cat(chunks[::2] + chunks[::-2], _TOKENS)
-
-    key, value, size = whole(key), whole(value), query.shape[_TOKENS] // 2
-    stops = ((cp.rank + 1) * size, (2 * cp.size - cp.rank) * size) if call.pattern.causal else (None, None)
-    outputs = [
-        attention.attend(chunk, key[:, :, :stop], value[:, :, :stop], call)
-        for chunk, stop in zip(query.chunk(2, _TOKENS), stops, strict=True)
-    ]
+    keys = _GatheredKeys(cp, key, value)
+    if not call.pattern.causal:
+        key, value = keys.first(2 * cp.size)
+        return attention.attend(query, key, value, call)
+    outputs = []
+    for chunk, count in zip(query.chunk(2, _TOKENS), (cp.rank + 1, 2 * cp.size - cp.rank), strict=True):
+        key, value = keys.first(count)
+        outputs.append(attention.attend(chunk, key, value, call))
     return torch.cat(outputs, _TOKENS)
+
+
+class _GatheredKeys:
+    """The sequence's keys and values, which arrive in two all-gathers: its first half, then its second."""
+
+    @torch.compiler.disable
+    def __init__(self, cp: Axis, key: Tensor, value: Tensor) -> None:
+        self._ranks, self._widths = cp.size, [key.shape[-1], value.shape[-1]]
+        self._dtypes = key.dtype, value.dtype
+        halves = torch.cat(torch.cat([key, value], -1).chunk(2, _TOKENS))
+        self._exchange = Exchange(halves, [AllGather(cp, len(key))] * 2)
+        self._chunks: tuple[list[Tensor], list[Tensor]] = [], []  # Of keys and of values, in order.
+
+    @torch.compiler.disable
+    def first(self, count: int) -> tuple[Tensor, Tensor]:
+        """Returns the keys and values of the sequence's first `count` chunks, and waits only for those."""
+        while (known := len(self._chunks[0])) < count:
+            is_late = known > 0
+            arrived = self._exchange.receive(int(is_late)).split(self._widths, -1)
+            for chunks, tensor in zip(self._chunks, arrived, strict=True):
+                chunks.extend(tensor.chunk(self._ranks)[:: -1 if is_late else 1])
+        key, value = (torch.cat(chunks[:count], _TOKENS) for chunks in self._chunks)
+        return key.to(self._dtypes[0]), value.to(self._dtypes[1])

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from autopar.cost.candidates import Candidates
+from autopar.cost.communication.expert_groups import expert_groups
 from autopar.cost.communication.flows import Flow, Links
 from autopar.cost.communication.overlap import exposed_s, hidden_share
 from autopar.cost.compute.ops import SHAPE_OPTIONS, Ops, ops
 from autopar.cost.terms import Pricer, term
 from autopar.hardware.collectives import Array
 from autopar.options.policy import Site
-from autopar.plan.sharding import ulysses_ranks
+from autopar.plan.sharding import OVERLAPPED_EXPERT_GROUPS, ulysses_ranks
 
 _OPTIONS = ("compile", "cp_method", "async_tp", "ep_dispatcher", "ep_overlap")
 
@@ -22,11 +23,14 @@ class Traffic:
 
     forward_s: np.ndarray
     backward_s: np.ndarray
-    ring_forward_s: np.ndarray  # The parts of the two that a ring sends while attention works.
-    ring_backward_s: np.ndarray
+    async_forward_s: np.ndarray  # The parts of the two that can pass while attention or experts work.
+    async_backward_s: np.ndarray
     host_s: np.ndarray  # In each pass.
     resent_share: np.ndarray  # Of forward, by recomputation.
     kept_bytes: np.ndarray  # What the collectives leave for backward.
+
+    def less(self, forward_s: Array, backward_s: Array) -> "Traffic":
+        return replace(self, forward_s=self.forward_s - forward_s, backward_s=self.backward_s - backward_s)
 
     def beside(self, forward_s: Array, backward_s: Array, share: Array) -> "Traffic":
         """What stays exposed, where work of these lengths runs at the same time."""
@@ -46,24 +50,24 @@ def traffic(pricer: Pricer, plans: Candidates, work: Ops) -> dict[str, Traffic]:
         axis: Traffic(*(np.zeros(each, order="F") for each in [shape] * 5 + [by_policy] * 2))
         for axis in ("tp", "cp", "ep")
     }
-    links = Links(pricer, plans)
+    links, resent_s = Links(pricer, plans), {axis: np.zeros(by_policy, order="F") for axis in axes}
     for group in (group for group in pricer.parts.groups if group.seq_len):
         for flow in links.of(group):
-            _add(pricer, axes[flow.axis], flow, group.part, group.count)
-    for total in axes.values():  # Until now this held the time that is sent again.
-        total.resent_share[:] /= np.maximum(total.forward_s, np.finfo(float).tiny)[..., None]
+            _add(pricer, axes[flow.axis], resent_s[flow.axis], flow, group.part, group.count)
+    for axis, total in axes.items():
+        total.resent_share[:] = resent_s[axis] / np.maximum(total.forward_s, np.finfo(float).tiny)[..., None]
     return _less_overlap(pricer, plans, axes, work)
 
 
-def _add(pricer: Pricer, total: Traffic, flow: Flow, part: int, count: int) -> None:
+def _add(pricer: Pricer, total: Traffic, resent_s: np.ndarray, flow: Flow, part: int, count: int) -> None:
     site = Site(name=flow.axis, op="collective", fusion="", block=flow.block, is_routed=False)
     is_resent = np.array([policy.recomputes(site) for policy in pricer.policies])
     wraps = np.array([policy.wraps_layer for policy in pricer.policies])
-    for name in ("forward_s", "backward_s", "ring_forward_s", "ring_backward_s", "host_s"):
+    for name in ("forward_s", "backward_s", "async_forward_s", "async_backward_s", "host_s"):
         if np.any(time_s := getattr(flow, name)):
             getattr(total, name)[:, part, None] += count * time_s
     if np.any(flow.forward_s):
-        total.resent_share[:, part] += flow.forward_s * (count * is_resent)
+        resent_s[:, part] += flow.forward_s * (count * is_resent)
     for size, is_kept in ((flow.result_bytes, wraps), (flow.kept_bytes, ~wraps)):
         if np.any(size) and (is_kept & ~is_resent).any():
             total.kept_bytes[:, part] += size * (count * (is_kept & ~is_resent))
@@ -82,22 +86,41 @@ def _less_overlap(
     async_share = hidden_share(hardware, profile.async_tp_overlap) * (
         plans.async_tp & plans.sequence_parallel
     )
-    cp, attention, ring_share = axes["cp"], work.attention, hidden_share(hardware, profile.cp_overlap)
-    # A ring's last step has nothing left to send, so its work hides nothing.
+    return {
+        "tp": tp.beside(matmul.forward_s, matmul.input_grad_s, async_share),
+        "cp": _exposed_cp(pricer, plans, axes["cp"], work),
+        "ep": _exposed_ep(pricer, plans, axes["ep"], work),
+    }
+
+
+def _exposed_cp(pricer: Pricer, plans: Candidates, cp: Traffic, work: Ops) -> Traffic:
+    hardware, attention = pricer.hardware, work.attention
     steps = plans.cp_size / ulysses_ranks(
         plans.cp_method, plans.cp_size, plans.tp_size, hardware.devices_per_node
     )
-    busy = 1 - 1 / steps
-    cp = replace(
-        cp,
-        forward_s=cp.forward_s - ring_share * np.minimum(cp.ring_forward_s, busy * attention.forward_s),
-        backward_s=cp.backward_s - ring_share * np.minimum(cp.ring_backward_s, busy * attention.input_grad_s),
+    # A ring's last step has nothing left to send, so its work hides nothing. Under gather_kv the late keys
+    # travel beside the early queries. The first rank's see half a chunk of keys, of 2 cp for both its chunks.
+    busy = np.where(plans.cp_method == "gather_kv", 1 / (4 * plans.cp_size), 1 - 1 / steps)
+    share = hidden_share(hardware, pricer.profile.cp_overlap)
+    return cp.less(
+        share * np.minimum(cp.async_forward_s, busy * attention.forward_s),
+        share * np.minimum(cp.async_backward_s, busy * attention.input_grad_s),
     )
-    # One micro-batch's forward runs beside another's backward, so each hides the other's traffic.
-    ep_share = hidden_share(hardware, profile.ep_overlap) * plans.ep_overlap
-    total = work.total
-    return {
-        "tp": tp.beside(matmul.forward_s, matmul.input_grad_s, async_share),
-        "cp": cp,
-        "ep": axes["ep"].beside(total.total_s / 2, total.total_s / 2, ep_share),
-    }
+
+
+def _exposed_ep(pricer: Pricer, plans: Candidates, ep: Traffic, work: Ops) -> Traffic:
+    overlaps = plans.ep_overlap
+    share = hidden_share(pricer.hardware, pricer.profile.ep_overlap) * overlaps
+    if not pricer.profile.overlaps_expert_groups:
+        # One micro-batch's forward runs beside another's backward, so each hides the other's traffic.
+        return ep.beside(work.total.total_s / 2, work.total.total_s / 2, share)
+    if not overlaps.any():
+        return ep
+    # No experts work while the first group's rows arrive, or while the last group's results return.
+    groups, movable = expert_groups(pricer, plans), 1 - 1 / OVERLAPPED_EXPERT_GROUPS
+    hidden_forward_s = share * np.minimum(movable * ep.async_forward_s, groups.beside_forward_s)
+    hidden_backward_s = share * np.minimum(movable * ep.async_backward_s, groups.beside_backward_s)
+    return replace(ep, host_s=ep.host_s + overlaps * groups.host_s).less(
+        hidden_forward_s - overlaps * groups.added_forward_s,
+        hidden_backward_s - overlaps * groups.added_backward_s,
+    )
