@@ -26,6 +26,7 @@ SLOW_FILES = frozenset(
         "parallel/test_images.py",
         "parallel/test_lora.py",
         "parallel/test_nccl_rules.py",
+        "parallel/test_overlap.py",
         "parallel/test_overrides.py",
         "parallel/test_own_loop.py",
         "parallel/test_own_loss.py",

@@ -56,6 +56,7 @@ PASSING = {family: every_dimension(turn, family) for turn, family in enumerate(F
     "packed": case("llama", config=SHORT, packed=True, **GATHER),
     "dropout": case("gpt2", config={"n_layer": 2, "attn_pdrop": 0.1, "resid_pdrop": 0.1}, recompute="full"),
     "balance loss": case("mixtral", config=SHORT | BALANCED, dp=2, ep=2, recompute="selective"),
+    "ep_overlap": case("gpt_oss", config=two_layers("gpt_oss"), dp=4, ep=2, ep_overlap=True),
     "muon": case("mixtral", config=SHORT, dp=2, optimizer="muon"),
     "offload": case("deepseek_v3", config=SHORT, dp=2, tp=2, ep=2, offload=True),
     "offload with muon": case("llama", config=SHORT, dp=2, optimizer="muon", offload=True),
