@@ -54,7 +54,8 @@ def variants_of(workload, plans, stacks):
         for plan in plans
         for split in all_splits(len(plan.recompute), plan.schedule.stages)
         for stack in stacks
-        if not pattern_fault(workload, stack, split) and not (plan.ep_overlap and "full" in stack)
+        if not pattern_fault(workload, stack, split)
+        and not (workload.engine.name == "megatron" and plan.ep_overlap and "full" in stack)
     ]
 
 
