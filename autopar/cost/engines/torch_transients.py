@@ -119,7 +119,7 @@ class _Backward:
         A weight that is sharded on its second dim passes through one more copy.
         """
         plans, size = self.plans, self.workload.graph.element_bytes
-        shards, buffers = state_groups(plans, True)[0], np.zeros(self.states.whole_weight_bytes.shape)
+        shards, buffers = state_groups(plans, True)[0], np.zeros((len(plans), self.parts.count))
         for group in self.parts.groups:
             for weight in (each for each in group.layer_type.parameters if each.role == "expert"):
                 shape = [weight.shape[0] // plans.ep_size, *weight.shape[1:]]
