@@ -16,8 +16,11 @@ from autopar.compat.pytorch import GROUPED_MATMUL, TorchDispatchMode, is_in_back
 from autopar.hardware.figures import GIB
 from autopar.launch.starting import run_ranks
 from autopar.measuring.routing import Skew
+from autopar.models.attention import Attention, Pattern, attend
+from autopar.parallel import context
 from autopar.parallel.async_collectives import AllGather, AllToAll
 from autopar.parallel.blueprint import blueprint_of
+from autopar.parallel.collectives import Axis
 from autopar.parallel.mesh import build_mesh
 from autopar.parallel.model import internals_of
 from autopar.plan.resolving import plan_of
@@ -251,3 +254,17 @@ def test_saved_activations_are_within_3_percent_of_the_price(observed, name):
     items = autopar.estimate(SAVED[name]).memory_breakdown_gib
     mean = sum(rank["saved"][name] for rank in observed) / len(observed)  # Routing is not quite even.
     assert mean / ((items["activations"] + items["logits"]) * GIB) == pytest.approx(1, abs=0.03)
+
+
+def errors_without_a_causal_mask():
+    cp, call = Axis(dist.group.WORLD, 2, dist.get_rank()), Attention(Pattern(causal=False), 0.5)
+    *whole, gradient = torch.randn(4, 2, 2, 8, 4, generator=torch.Generator().manual_seed(0))
+    own = torch.arange(8).view(4, 2)[[cp.rank, 3 - cp.rank]].flatten()
+    parts = [tensor[:, :, own].requires_grad_() for tensor in whole]
+    expected = torch.autograd.grad(attend(*(each.requires_grad_() for each in whole), call), whole, gradient)
+    found = torch.autograd.grad(context._gather_kv(cp, *parts, call), parts, gradient[:, :, own])
+    return [float((a - b[:, :, own]).abs().max()) for a, b in zip(found, expected, strict=True)]
+
+
+def test_gather_kv_without_a_causal_mask_waits_for_both_halves():
+    assert max(map(max, run_ranks(errors_without_a_causal_mask, 2))) < 1e-5
