@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from autopar.compat.collectives import all_gather_single, reduce_scatter_single
+
 Transfer = Callable[[Tensor], Tensor]
 
 
@@ -108,13 +110,13 @@ class Axis:
 
     def _all_gather(self, tensor: Tensor, dim: int) -> Tensor:
         chunks = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        dist.all_gather_single(chunks, tensor.contiguous(), group=self.group)
+        all_gather_single(chunks, tensor.contiguous(), group=self.group)
         return torch.cat(chunks.chunk(self.size), dim)
 
     def _reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
         chunks = tensor.chunk(self.size, dim)
         total = tensor.new_empty(chunks[0].shape)
-        dist.reduce_scatter_single(total, torch.cat(chunks), group=self.group)
+        reduce_scatter_single(total, torch.cat(chunks), group=self.group)
         return total
 
     def _all_to_all(self, tensor: Tensor, split_dim: int, gather_dim: int) -> Tensor:
