@@ -34,6 +34,16 @@ def _identity(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _waiting(work: Any, result: Tensor) -> Callable[[], Tensor]:
+    pending = [work]
+
+    def wait() -> Tensor:
+        pending.pop().wait()  # The work holds the collective's buffers, so it is dropped here.
+        return result
+
+    return wait
+
+
 @dataclass(frozen=True)
 class Axis:
     """The process group of one mesh axis, with its collectives. Each is named for what it does in forward."""
@@ -96,6 +106,26 @@ class Axis:
         dist.all_reduce(total, op, group=self.group)
         return total
 
+    def all_gather_no_grad(self, tensor: Tensor, dim: int) -> Tensor:
+        """All-gathers along `dim` outside autograd. The result may be a view."""
+        chunks = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        all_gather_single(chunks, tensor.contiguous(), group=self.group)
+        return self._joined(chunks, dim)
+
+    def start_all_gather(self, tensor: Tensor, dim: int) -> Callable[[], Tensor]:
+        """Starts an all-gather outside autograd, and returns the function that waits for its result."""
+        chunks = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        work = all_gather_single(chunks, tensor.contiguous(), group=self.group, async_op=True)
+        wait = _waiting(work, chunks)
+        return lambda: self._joined(wait(), dim)
+
+    def start_reduce_scatter(self, tensor: Tensor, dim: int) -> Callable[[], Tensor]:
+        """Starts a reduce-scatter outside autograd, and returns the function that waits for its result."""
+        chunks = tensor.unflatten(dim, (self.size, -1)).movedim(dim, 0).contiguous()
+        total = tensor.new_empty(chunks.shape[1:])
+        work = reduce_scatter_single(total, chunks.flatten(0, 1), group=self.group, async_op=True)
+        return _waiting(work, total)
+
     def all_to_all_rows_no_grad(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Exchanges rows as `all_to_all_rows` does, outside autograd."""
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
@@ -104,6 +134,10 @@ class Axis:
 
     def _paired(self, tensor: Tensor, forward: Transfer, backward: Transfer) -> Tensor:
         return tensor if self.size == 1 else _Paired.apply(tensor, forward, backward)
+
+    def _joined(self, chunks: Tensor, dim: int) -> Tensor:
+        """Moves gathered chunks from the first dim to `dim`. For one sequence, that takes no copy."""
+        return chunks.unflatten(0, (self.size, -1)).movedim(0, dim).flatten(dim, dim + 1)
 
     def _own_chunk(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor.chunk(self.size, dim)[self.rank].clone(memory_format=torch.contiguous_format)

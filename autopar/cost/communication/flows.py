@@ -35,6 +35,7 @@ class Flow:
     result_bytes: Array = 0.0  # What a checkpoint around the layer keeps, so as not to send them again.
     async_forward_s: Array = 0.0  # The parts of the two times that can pass while attention or experts work.
     async_backward_s: Array = 0.0
+    movable_s: Array = 0.0  # The part of backward that belongs to a block's `entries`.
     host_s: Array = 0.0  # What the host spends on them in each pass, while the device may still be working.
     block: str = ""  # The kind of block that they belong to.
 
@@ -84,7 +85,7 @@ class Links:
             gather_s = gather_s + is_copied * 2 * hidden / self.hardware.achieved_bytes_per_s
         # DTensor sums its result whole, before sequence parallelism cuts it.
         gathers = 1 + bool(block.splits) + block.on_dtensors
-        regathers = self.profile.regathers_inputs
+        regathers = self.profile.regathers_input(block)
         # In float8 the gathers carry half the bytes. The sums stay in 16 bits.
         is_fp8 = self.workload.job.training.precision == "fp8" and self.profile.gathers_fp8_inputs
         saved_s = (is_fp8 and bool(block.splits)) * (
@@ -104,7 +105,9 @@ class Links:
         )
         is_gathered = plans.sequence_parallel & ~routes_own_tokens(plans, block)
         kept = is_gathered * self.held_gathers * hidden * (1 - 1 / plans.tp_size)
-        return Flow("tp", forward_s, backward_s, kept)
+        has_entry = self.profile.regathers_at_entries and bool(block.entries)
+        movable_s = 2 * gather_s * is_gathered if has_entry else 0.0
+        return Flow("tp", forward_s, backward_s, kept, movable_s=movable_s)
 
     def _dispatch(self, block: Block, hidden: Array) -> Iterator[Flow]:
         plans, top_k, size = self.plans, max(block.top_k, 1), self.workload.graph.element_bytes

@@ -44,6 +44,27 @@ class _InputGradientFirst(torch.autograd.Function):
         return input_gradient, None, None, None
 
 
+class GatheringGradients:
+    """Deferred weight gradients whose input must be gathered first. `start` begins that all-gather."""
+
+    def __init__(self, start: Callable[[], Callable[[], Tensor]], finish: Callable[[Tensor], None]) -> None:
+        self.start, self.finish = start, finish
+        self.beside: Callable[[], None] | None = None
+
+    def join(self, queue: list[Callable[[], None]]) -> None:
+        """Enters the queue, and takes the last matmul from it, to run while the input travels."""
+        if queue and not isinstance(queue[-1], GatheringGradients):
+            self.beside = queue.pop()
+        queue.append(self)
+
+    def __call__(self) -> None:
+        gathering = self.start()
+        if self.beside:
+            self.beside()
+            self.beside = None
+        self.finish(gathering())
+
+
 def defer_weight_gradients(root: nn.Module, runtime: RuntimeState) -> None:
     """Splits the backward of every linear and expert matmul. Call it first, so that it wraps nothing else."""
 

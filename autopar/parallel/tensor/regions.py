@@ -15,17 +15,20 @@ from torch.distributed.tensor import DTensor
 
 from autopar.errors import AutoparError, InputError
 from autopar.models import anatomy, handlers
-from autopar.models.blocks import Block, Split, divided, join
+from autopar.models.blocks import Block, Split, divided, is_within, join
 from autopar.models.localize import divide_attrs, local_part
-from autopar.models.lora import is_adapter
+from autopar.models.lora import is_adapter, plain_name
 from autopar.models.resizing import Resizing
 from autopar.modules.linear import LowPrecisionLinear
 from autopar.parallel.batch import cp_order
 from autopar.parallel.parameter_refs import ParameterRef, ParameterRefs
 from autopar.parallel.state import RuntimeState, wrap_forward
+from autopar.parallel.tensor.async_tp import FusedExit, can_fuse
 from autopar.parallel.tensor.dtensors import as_dtensor, run_on_dtensors
+from autopar.parallel.tensor.entry import Entry
 from autopar.parallel.tensor.placement import Views, place
 from autopar.plan import sharding
+from autopar.plan.residency import defers_weight_gradients
 
 
 class Region:
@@ -48,6 +51,8 @@ class Region:
             else ""
         )
         self.views = Views()
+        self.entry: Entry | None = None
+        self.fused_exit: FusedExit | None = None
         self.resizes = block.resizes if self.ways > 1 else ()
         self.resizing: Resizing | None = None  # That of the running forward.
         self._has_left = False
@@ -58,6 +63,8 @@ class Region:
         for name, ref in refs.within(path):
             if self.block.holds(in_layer := join(self.block.host, name)):
                 self._place(name, ref, storage.get(in_layer, ""))
+        if self.ways > 1 and self.plan.sequence_parallel and self.block.entries:
+            self._add_entry(path)
         if self.ways > 1 and (self.block.members or self.resizes):
             for name in {name.rpartition(".")[0] for name in self.block.splits if name.endswith("weight")}:
                 if name != self.block.output and not is_adapter(f"{name}.weight"):
@@ -70,6 +77,25 @@ class Region:
             wrap_forward(self.module.get_submodule(self.exit), self._run_exit)
         if self.ways > 1 or self.is_mixer or (self.tp.size > 1 and not self.block.members):
             wrap_forward(self.module, self._run)
+
+    def _add_entry(self, path: str) -> None:
+        """Joins the all-gather to the linears that read it. Those in nf4 keep their own backward."""
+        blueprint = self.runtime.blueprint
+        kind = next(layer.kind for layer in blueprint.layers if is_within(path, layer.path))
+        packed = blueprint.quantized.get(kind, ())
+        weights = {name: plain_name(join(self.block.path, name, "weight")) for name in self.block.entries}
+        names = [name for name, weight in weights.items() if weight not in packed]
+        is_fused = self.plan.async_tp and can_fuse(self.tp, self.runtime.mesh.device)
+        self.entry = Entry(
+            [self.module.get_submodule(name) for name in names],
+            self.runtime,
+            has_other_readers=len(names) < len(self.block.entries),
+            is_fused=is_fused,
+        )
+        if is_fused:
+            last = self.module.get_submodule(self.exit)
+            is_transposed, defers = anatomy.output_dim(last) == 1, defers_weight_gradients(self.plan)
+            self.fused_exit = FusedExit(last, is_transposed, self.runtime, defers)
 
     def _place(self, name: str, ref: ParameterRef, storage: str) -> None:
         split, ref.is_partial = (
@@ -129,14 +155,21 @@ class Region:
         return name.endswith("bias") and any(weight in self.block.splits for weight in weights)
 
     def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self.block.members:
+        if not (self.block.members or self.entry):
             args, kwargs = anatomy.map_hidden_input(self._enter, args, kwargs)
         self._has_left, self._entered = False, None
         with self.views.shown():
-            if self.resizes:
-                output = self._run_resized(forward, args, kwargs)
-            else:
-                output = self._mix(forward, args, kwargs) if self.is_mixer else forward(*args, **kwargs)
+            if self.entry:
+                args, kwargs = anatomy.map_hidden_input(self.entry.enter, args, kwargs)
+                self._reseed(0, True)
+            try:
+                if self.resizes:
+                    output = self._run_resized(forward, args, kwargs)
+                else:
+                    output = self._mix(forward, args, kwargs) if self.is_mixer else forward(*args, **kwargs)
+            finally:  # A recomputation stops early, by an exception.
+                if self.entry:
+                    self.entry.leave()
         if not self.exit:
             return anatomy.with_first_tensor(output, self._leave(anatomy.first_tensor(output)))
         if not self._has_left:
@@ -172,7 +205,13 @@ class Region:
     def _run_exit(self, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         self._resize(False)
         self._entered = None
-        return self._leave(forward(*args, **kwargs))
+        if not self.fused_exit:
+            return self._leave(forward(*args, **kwargs))
+        rows, self._has_left = anatomy.hidden_input(args, kwargs), True
+        self._reseed(1, True)
+        if rows.ndim == 2:
+            return self.fused_exit.run(self._by_sequence(rows)).flatten(0, 1)
+        return self.fused_exit.run(rows)
 
     def _resize(self, is_on: bool) -> None:
         if self.resizing:
