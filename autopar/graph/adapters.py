@@ -19,7 +19,7 @@ from autopar.graph.records import (
     Parameter,
     Saved,
 )
-from autopar.models.blocks import Split, join, relative
+from autopar.models.blocks import Block, Split, join, relative
 from autopar.models.lora import DOWN, UP
 
 _ONE: Curve = (1.0, 0.0, 0.0, 0.0)
@@ -74,6 +74,7 @@ def _adapted(layer_type: LayerType, names: set[str], lora: LoraSection, element_
     blocks = (
         replace(
             block,
+            entries=_entries(block, names, lora),
             splits=block.splits
             | {
                 relative(p.name, block.host): p.split
@@ -91,6 +92,19 @@ def _adapted(layer_type: LayerType, names: set[str], lora: LoraSection, element_
         ops=tuple(ops),
         saved=tuple(saved),
     )
+
+
+def _entries(block: Block, adapted: set[str], lora: LoraSection) -> tuple[str, ...]:
+    """An adapted linear reads its input twice, or once through a dropout, which is no linear."""
+    entries: list[str] = []
+    for name in block.entries:
+        if join(block.path, name, "weight") not in adapted:
+            entries.append(name)
+        elif lora.dropout:
+            return ()
+        else:
+            entries += [join(name, "base_layer"), join(name, DOWN.removesuffix(".weight"))]
+    return tuple(entries)
 
 
 def _matrices(weight: Parameter, matmul: Matmul, rank: int) -> tuple[Parameter, Parameter]:

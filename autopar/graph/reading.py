@@ -20,6 +20,7 @@ from autopar.graph.ends import find_ends, placed_ends
 from autopar.graph.flow import claim_events, with_flow_blocks
 from autopar.graph.placements import Placements
 from autopar.graph.positions import OUTSIDE, position_reads, unsteady_reason
+from autopar.graph.entries import entry_linears
 from autopar.graph.profiling import Part, profile
 from autopar.graph.recorder import Value
 from autopar.graph.records import Layer, LayerType, ModelGraph
@@ -256,6 +257,7 @@ def _layer_type(
     blocks = [structure.confirmed(block, path, tracer, traces[0]) for block in blocks]
     claim_events(blocks, path, tracer, traces)
     placements.check_confirmed(path, blocks)
+    blocks = [replace(block, entries=entry_linears(block, layer, path, traces[0])) for block in blocks]
     parameters = placements.with_storage(path, layer_parameters(layer, blocks))
     parameters = tuple(replace(p, tied_to=tracer.ties[path].get(p.name)) for p in parameters)
     part = Part(path, layer, path, parameters, tuple(blocks), tracer.unseen)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from torch import nn
 
 from autopar.graph.records import SPLIT, Curve, LayerType, Op
-from autopar.models.blocks import is_within, join, relative
+from autopar.models.anatomy import is_linear
+from autopar.models.blocks import Block, is_within, join, relative
 from autopar.modules import families
 from autopar.modules.fused import fusable_names
 from autopar.modules.matching import Matched
@@ -14,11 +15,13 @@ from autopar.modules.matching import Matched
 def with_replacements(
     layer_type: LayerType, layer: nn.Module, layer_path: str, matched: dict[str, Matched], element_bytes: int
 ) -> LayerType:
-    ops = list(layer_type.ops)
+    ops, blocks = list(layer_type.ops), layer_type.blocks
     for path, found in matched.items():
         if not is_within(path, layer_path):
             continue
         name = relative(path, layer_path)
+        # The trace does not show how a replacement would read a block's input.
+        blocks = tuple(replace(b, entries=()) if _may_replace_linear(name, layer, b) else b for b in blocks)
         if linear := found.built_in(families.LINEAR):
             number_format = "fake" if linear.selectors["is_fake_quantize"] else "fp8"
             ops = _changed(ops, name, number_format=number_format, block_size=linear.selectors["block_size"])
@@ -28,7 +31,12 @@ def with_replacements(
             ops = _fused(
                 ops, [join(name, part) for part in fusable_names(layer.get_submodule(name))], element_bytes
             )
-    return replace(layer_type, ops=tuple(ops))
+    return replace(layer_type, ops=tuple(ops), blocks=blocks)
+
+
+def _may_replace_linear(name: str, layer: nn.Module, block: Block) -> bool:
+    is_related = block.holds(name) or is_within(block.path, name)
+    return is_related and any(map(is_linear, layer.get_submodule(name).modules()))
 
 
 def _changed(ops: list[Op], path: str, **fields: object) -> list[Op]:

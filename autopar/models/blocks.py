@@ -89,6 +89,7 @@ class Block:
     experts_path: str = ""  # set when the experts run on autopar's kernel, which ep needs
     top_k: int = 0
     resizes: tuple[Resize, ...] = ()
+    entries: tuple[str, ...] = ()  # the linears that read its input, if nothing else does
     # Only inline blocks have these. The paths are within the layer.
     inline_in: str = ""  # the module whose forward runs it
     members: tuple[str, ...] = ()  # its linears, and the modules between them
