@@ -25,6 +25,7 @@ class Traffic:
     backward_s: np.ndarray
     async_forward_s: np.ndarray  # The parts of the two that can pass while attention or experts work.
     async_backward_s: np.ndarray
+    movable_s: np.ndarray  # The part of backward that belongs to blocks' `entries`.
     host_s: np.ndarray  # In each pass.
     resent_share: np.ndarray  # Of forward, by recomputation.
     kept_bytes: np.ndarray  # What the collectives leave for backward.
@@ -47,7 +48,7 @@ def traffic(pricer: Pricer, plans: Candidates, work: Ops) -> dict[str, Traffic]:
     by_policy = *shape, len(pricer.policies)
     axes = {
         # In Fortran order, a part's column is contiguous, which makes adding to it several times faster.
-        axis: Traffic(*(np.zeros(each, order="F") for each in [shape] * 5 + [by_policy] * 2))
+        axis: Traffic(*(np.zeros(each, order="F") for each in [shape] * 6 + [by_policy] * 2))
         for axis in ("tp", "cp", "ep")
     }
     links, resent_s = Links(pricer, plans), {axis: np.zeros(by_policy, order="F") for axis in axes}
@@ -63,7 +64,7 @@ def _add(pricer: Pricer, total: Traffic, resent_s: np.ndarray, flow: Flow, part:
     site = Site(name=flow.axis, op="collective", fusion="", block=flow.block, is_routed=False)
     is_resent = np.array([policy.recomputes(site) for policy in pricer.policies])
     wraps = np.array([policy.wraps_layer for policy in pricer.policies])
-    for name in ("forward_s", "backward_s", "async_forward_s", "async_backward_s", "host_s"):
+    for name in ("forward_s", "backward_s", "async_forward_s", "async_backward_s", "movable_s", "host_s"):
         if np.any(time_s := getattr(flow, name)):
             getattr(total, name)[:, part, None] += count * time_s
     if np.any(flow.forward_s):
@@ -76,18 +77,9 @@ def _add(pricer: Pricer, total: Traffic, resent_s: np.ndarray, flow: Flow, part:
 def _less_overlap(
     pricer: Pricer, plans: Candidates, axes: dict[str, Traffic], work: Ops
 ) -> dict[str, Traffic]:
-    hardware, profile, matmul, tp = pricer.hardware, pricer.profile, work.matmul, axes["tp"]
-    # A block's input gradient can travel while its weight gradients are computed. Its output's cannot.
-    movable = np.where(plans.sequence_parallel, 2 / 3 if profile.regathers_inputs else 1 / 2, 1)
-    hidden_s = np.minimum(movable * tp.backward_s, matmul.weight_grad_s / 2)
-    tp = replace(
-        tp, backward_s=tp.backward_s - hidden_share(hardware, profile.tp_backward_overlap) * hidden_s
-    )
-    async_share = hidden_share(hardware, profile.async_tp_overlap) * (
-        plans.async_tp & plans.sequence_parallel
-    )
+    exposed_tp = _tp_at_entries if pricer.profile.regathers_at_entries else _tp_throughout
     return {
-        "tp": tp.beside(matmul.forward_s, matmul.input_grad_s, async_share),
+        "tp": exposed_tp(pricer, plans, axes["tp"], work),
         "cp": _exposed_cp(pricer, plans, axes["cp"], work),
         "ep": _exposed_ep(pricer, plans, axes["ep"], work),
     }
@@ -123,4 +115,34 @@ def _exposed_ep(pricer: Pricer, plans: Candidates, ep: Traffic, work: Ops) -> Tr
     return replace(ep, host_s=ep.host_s + overlaps * groups.host_s).less(
         hidden_forward_s - overlaps * groups.added_forward_s,
         hidden_backward_s - overlaps * groups.added_backward_s,
+    )
+
+
+def _tp_throughout(pricer: Pricer, plans: Candidates, tp: Traffic, work: Ops) -> Traffic:
+    hardware, profile, matmul = pricer.hardware, pricer.profile, work.matmul
+    # A block's input gradient can travel while its weight gradients are computed. Its output's cannot.
+    movable = np.where(plans.sequence_parallel, 2 / 3 if profile.regathers_inputs else 1 / 2, 1)
+    hidden_s = np.minimum(movable * tp.backward_s, matmul.weight_grad_s / 2)
+    tp = replace(
+        tp, backward_s=tp.backward_s - hidden_share(hardware, profile.tp_backward_overlap) * hidden_s
+    )
+    async_share = hidden_share(hardware, profile.async_tp_overlap) * (
+        plans.async_tp & plans.sequence_parallel
+    )
+    return tp.beside(matmul.forward_s, matmul.input_grad_s, async_share)
+
+
+def _tp_at_entries(pricer: Pricer, plans: Candidates, tp: Traffic, work: Ops) -> Traffic:
+    """An entry's backward hides its gather and its scatter, and async tp the layers' other collectives."""
+    hardware, profile, matmul = pricer.hardware, pricer.profile, work.matmul
+    if hardware.is_cpu:  # Its collectives run on the cores that multiply.
+        return tp
+    overlap = hidden_share(hardware, profile.tp_backward_overlap)
+    moved_s = exposed_s(tp.movable_s, matmul.weight_grad_s / 2, overlap)
+    share = hidden_share(hardware, profile.async_tp_overlap) * plans.async_tp * pricer.parts.is_layer
+    rest_s = exposed_s(tp.backward_s - tp.movable_s, matmul.input_grad_s, share)
+    return replace(
+        tp,
+        forward_s=exposed_s(tp.forward_s, matmul.forward_s, share),
+        backward_s=rest_s + moved_s,
     )

@@ -78,7 +78,8 @@ class Table:
         """What divides the tokens, and what the width. The busiest ep rank gets more than its share."""
         tokens, width = np.ones((2, len(plans), len(self.entries)))
         for (_, sharding), columns in self._alike.items():
-            block, regathers = self.blocks[columns[0]], self.profile.regathers_inputs
+            block = self.blocks[columns[0]]
+            regathers = self.profile.regathers_input(block)
             tokens[:, columns], width[:, columns] = work_ways(plans, block, sharding, regathers)
         # Under etp, the ranks that split an expert each see all of its tokens.
         tokens = tokens / np.where(self.is_routed, imbalance(self.workload, plans) * plans.etp_size, 1)

@@ -10,6 +10,7 @@ from autopar.cost.engines.records import Activations, Elements, StateBytes, Stat
 from autopar.cost.parts import Parts
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
+from autopar.models.blocks import Block
 from autopar.plan.residency import FP32, format_bytes, keeps_weights_gathered
 from autopar.plan.workload import Workload
 
@@ -38,6 +39,8 @@ class CostProfile:
     gathers_fp8_inputs: bool = False  # Sequence parallelism casts a shard to float8, and then gathers it.
     recompute_stops_early: bool = True  # It stops at the last tensor that backward needs.
     regathers_inputs: bool = False  # Sequence parallelism saves a shard of a block's input, not all of it.
+    # It does so only in a block with `entries`, and only such a block overlaps its tp traffic.
+    regathers_at_entries: bool = False
     reorders_sequence_shards: bool = False  # Its tensors have the batch before the sequence.
     regathers_kv: bool = False  # gather_kv gathers keys and values again in backward, and saves none.
     gathers_kv_by_halves: bool = False  # gather_kv sends the late keys while the early queries attend.
@@ -86,6 +89,13 @@ class CostProfile:
         """Of the transfers between stages, once the pipeline is full."""
         return 1 - self.pp_overlap * ((virtual_stages > 1) | self.overlaps_single_stage_sends)
 
+    def regathers_input(self, block: Block | None) -> bool:
+        return self.regathers_inputs or (self.regathers_at_entries and bool(block and block.entries))
+
+    def stored_gradient_bytes(self, plans: Any) -> Array:
+        """The size of a gradient as the optimizer reads it."""
+        return format_bytes(plans.gradients)
+
     def state_bytes(self, workload: Workload, plans: Any, counts: Elements) -> StateBytes:
         raise NotImplementedError
 
@@ -111,7 +121,7 @@ class CostProfile:
     def update_s(self, workload: Workload, hardware: Hardware, plans: Any, counts: Elements) -> Array:
         """The optimizer's step on the device."""
         weight = np.where(plans.master_weights == "none", workload.graph.element_bytes, FP32)
-        moved = counts.shard_trained * (GRADIENT_PASSES * format_bytes(plans.gradients) + 2 * weight)
+        moved = counts.shard_trained * (GRADIENT_PASSES * self.stored_gradient_bytes(plans) + 2 * weight)
         return (moved + 2 * counts.moment_bytes(plans.optimizer_states)) / hardware.achieved_bytes_per_s
 
     def copy_times_s(

@@ -35,7 +35,7 @@ class _Fsdp2Profile(CostProfile):
         size = workload.graph.element_bytes
         return StateBytes(
             parameters=np.where(plans.master_weights == "none", size, FP32) * counts.shard,
-            gradients=format_bytes(plans.gradients) * counts.shard_trained,
+            gradients=self.stored_gradient_bytes(plans) * counts.shard_trained,
             optimizer=counts.moment_bytes(plans.optimizer_states),
             reduced_per_element=self.summed_element_bytes(plans),
             gathered_per_fp8_element=np.where(plans.fp8_weights, 1, size),
@@ -81,6 +81,9 @@ class TorchProfile(_Fsdp2Profile):
     cp_overlap: float = 0.8
     ep_overlap: float = 0.56
     quantization: Quantization = OWN_NF4
+    regathers_at_entries: bool = True
+    tp_backward_overlap: float = 0.8  # Megatron's, which runs the same collectives beside the same matmuls.
+    async_tp_overlap: float = 0.48  # torchtitan's, which runs the same fused ops.
 
     def computes_with_copies(self, workload: Workload, plans: Any) -> Array:
         return uses_fsdp(plans, workload.graph.element_bytes, plans.offload)
@@ -90,6 +93,10 @@ class TorchProfile(_Fsdp2Profile):
             workload.job.training.dtypes.frozen_weights == "fp32" and workload.graph.element_bytes < FP32
         )
         return ~skips_fsdp(plans, shards) | is_cast
+
+    def stored_gradient_bytes(self, plans: Any) -> Array:
+        """FSDP2 casts a reduced gradient to its weight's format."""
+        return np.where(plans.master_weights == "fp32", FP32, format_bytes(plans.gradients))
 
     def summed_element_bytes(self, plans: Any) -> Array:
         return format_bytes(plans.gradients)

@@ -10,6 +10,7 @@ from autopar.modules.families import CHUNKED_LOSS
 from autopar.options import Rule
 from autopar.options.parallelism import LOOPED, SINGLE_STAGE, V_SHAPED
 from autopar.options.recompute import FULL, NONE, SELECTIVE_BY_OP, SELECTIVE_KEEPING_DISPATCH
+from autopar.plan.engines.async_tp import async_tp_rules
 from autopar.plan.engines.base import Engine, kv_heads_of, micro_batches_of
 from autopar.plan.engines.nf4 import nf4_rules
 from autopar.plan.engines.shared_rules import (
@@ -40,6 +41,7 @@ class Torch(Engine):
         "pp_schedule": (*SINGLE_STAGE, *LOOPED, *V_SHAPED),
         "offload": _FLAG,
         "compile": _FLAG,
+        "async_tp": _FLAG,
         "loss_kernel": ("plain", "chunked"),
         "master_weights": ("fp32", "none"),
         "gradients": ("fp32", "bf16"),
@@ -52,10 +54,11 @@ class Torch(Engine):
     def rules(self, workload: "Workload") -> Iterator[Rule]:
         yield _enough_micro_batches(workload)
         yield Rule(
-            "FSDP2 stores gradients as it stores the weights, so they are in bf16 exactly where there are no "
+            "FSDP2 stores gradients as it stores the weights, so they are in bf16 where there are no "
             "master weights; for that, set training.dtypes to {master_weights: none, gradients: bf16}",
-            lambda gradients, master_weights: (gradients == "bf16") == (master_weights == "none"),
+            lambda gradients, master_weights: (gradients == "bf16") | (master_weights == "fp32"),
         )
+        yield from async_tp_rules(workload)
         if (name := workload.job.optimizer.name) != "adamw":
             reason = f"only adamw runs in narrow formats, and optimizer.name is {name}"
             yield Rule(reason, lambda optimizer_states: optimizer_states == "fp32")
@@ -94,7 +97,6 @@ class Torchtitan(Engine):
     supports: ClassVar = Torch.supports | {
         "cp_method": ("gather_kv",),
         "ep_overlap": (False,),
-        "async_tp": _FLAG,
         "master_weights": ("fp32", "none"),
         "gradients": ("fp32", "bf16"),
         "optimizer_states": ("fp32", "bf16", "int8"),
