@@ -1,9 +1,10 @@
 """Finds the linears through which a block reads its input, so that tp can treat them as one."""
 
+from torch import nn
+
 from autopar.graph.tracing import Trace
 from autopar.models import anatomy
 from autopar.models.blocks import Block, is_within, join, relative
-from torch import nn
 
 
 def entry_linears(block: Block, layer: nn.Module, layer_path: str, trace: Trace) -> tuple[str, ...]:

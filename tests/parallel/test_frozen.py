@@ -145,7 +145,7 @@ def test_replicas_round_alike(held):
         ({"training.lora": None}, "training.lora"),
         ({"model.config_overrides.intermediate_size": 192}, "between nf4's blocks of 64"),
         ({"training.dtypes.optimizer_states": "int8", "optimizer.name": "muon"}, "only adamw"),
-        ({"training.precision": "bf16", "training.dtypes.gradients": "bf16"}, "no master weights"),
+        ({"training.precision": "bf16", "training.dtypes.master_weights": "none"}, "no master weights"),
     ],
 )
 def test_what_could_not_be_right_is_refused(values, reason):

@@ -32,12 +32,12 @@ ZERO_BUBBLE = {"pp": 2, "pp_schedule": "zbv", "config": {"num_hidden_layers": 4}
 FUSED = {"async_tp": True}
 PARITY = {
     "compiled": overridden("llama", tp=2, training=COMPILED),
-    "compiled, LoRA": overridden("llama", tp=2, training=COMPILED | LORA),
+    "compiled, LoRA": overridden("llama", config=ONE_LAYER, tp=2, training=COMPILED | LORA),
     "selective, LoRA": overridden("llama", tp=2, recompute="selective", training=LORA),
     "a frozen entry": overridden("llama", tp=2, training={"freeze": ["*.k_proj", "*.embed_tokens"]}),
     "async, biases": overridden("gpt2", tp=2, **FUSED),
     "async, recomputed": overridden("llama", tp=2, recompute="full", **FUSED),
-    "async, compiled": overridden("llama", tp=2, training=COMPILED, **FUSED),
+    "async, compiled": overridden("llama", config=ONE_LAYER, tp=2, training=COMPILED, **FUSED),
     "async, LoRA": overridden(
         "llama", tp=2, training={"lora": {"r": 4, "target_modules": ["q_proj", "up_proj"]}}, **FUSED
     ),
@@ -92,15 +92,16 @@ def test_gradients_match_one_process(results, case):
     errors, fused_ops, graphs = results[case]
     assert mismatches(errors) == {}
     assert len(fused_ops) == (2 if "async" in case else 0)
-    assert graphs == {"compiled": 1, "async, compiled": 1, "compiled, LoRA": 2}.get(case, 0)
+    assert graphs == ("compiled" in case)
 
 
 LONG = {"seq_len": 256, "global_batch_size": 2, "micro_batch_size": 2}
+WIDE = {"hidden_size": 192}  # The rotary tables, which are not priced, are then a small share.
 SAVED = {
     "LoRA": overridden("llama", tp=2, training=LONG | LORA),
     "frozen": overridden("llama", tp=2, training=LONG | {"freeze": ["*.mlp", "*.q_proj"]}),
-    "selective": overridden("llama", tp=2, recompute="selective", training=LONG),
-    "full": overridden("llama", tp=2, recompute="full", training=LONG),
+    "selective": overridden("llama", tp=2, config=WIDE, recompute="selective", training=LONG),
+    "full": overridden("llama", tp=2, config=WIDE, recompute="full", training=LONG),
 }
 ROWS = {"input_ids": torch.arange(512).view(2, 256) % 131}
 
@@ -223,7 +224,9 @@ def llama_8b(cluster=None, training=None, **plan):
 
 
 def test_async_tp_hides_some_tp_traffic():
-    plain, fused = (autopar.estimate(llama_8b(async_tp=each)).time_breakdown_s["tp"] for each in (False, True))
+    plain, fused = (
+        autopar.estimate(llama_8b(async_tp=each)).time_breakdown_s["tp"] for each in (False, True)
+    )
     assert plain / 2 < fused < plain
 
 

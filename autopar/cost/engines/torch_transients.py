@@ -13,9 +13,12 @@ import numpy as np
 from autopar.cost.engines.records import Activations, States, Transients
 from autopar.cost.parts import Parts
 from autopar.hardware.collectives import Array
-from autopar.plan.residency import format_bytes, has_one_micro_batch, keeps_weights_gathered
+from autopar.plan.residency import FP32, format_bytes, has_one_micro_batch, keeps_weights_gathered
 from autopar.plan.sharding import shards_second_dim, state_groups
 from autopar.plan.workload import Workload
+
+# The backward of Transformers' RMSNorm holds this many fp32 tensors of its input's shape at once.
+UNFUSED_NORM_COPIES = 6
 
 
 def torch_transients(
@@ -77,8 +80,9 @@ class _Backward:
 
     @cached_property
     def gradients(self) -> Array:
-        """Without FSDP2, each gradient is added to the sum as soon as it is computed."""
-        elements = np.where(self.is_gathered, self.states.whole_gradients, self.states.largest_gradient)
+        """Each gradient is added to its sum at once without FSDP2, and in a pipeline that sums in bf16."""
+        waits = self.is_gathered & (self.is_whole | (self.plans.gradients == "fp32"))
+        elements = np.where(waits, self.states.whole_gradients, self.states.largest_gradient)
         return elements * self.workload.graph.element_bytes
 
     @cached_property
@@ -130,19 +134,31 @@ class _Backward:
         return np.where(applies, self.states.whole_weight_bytes + buffers + beside, -np.inf)[..., None]
 
     def head_at_start(self) -> Array:
-        """The head's matmul runs backward once the logits are freed."""
-        matmul = self.widest + self.of_root(self.gradients) - self.activations.by_policy[..., 0]
-        return np.maximum(self.activations.scratch.loss, matmul)[..., None]
+        """The head's matmul runs backward once the logits are freed, and its norm after that."""
+        widest = np.maximum(self.widest, self.final_norm)
+        later = widest + self.of_root(self.gradients) - self.activations.by_policy[..., 0]
+        return np.maximum(self.activations.scratch.loss, later)[..., None]
+
+    @cached_property
+    def final_norm(self) -> Array:
+        """It is never compiled, and sees the whole sequence under tp, which can outweigh a rank's logits."""
+        graph, plans = self.workload.graph, self.plans
+        is_unfused = any(op.fusion == "norm" and op.kernels[0] > 1 for op in graph.head.ops)
+        tokens = plans.micro_batch_size * self.workload.seq_len / plans.cp_size
+        return is_unfused * UNFUSED_NORM_COPIES * FP32 * tokens * graph.hidden_size
 
     def first_layer_at_end(self) -> Array:
         """Backward ends with the first layer's, before the embedding and the root are reduced."""
-        stored, parts = self.states.gradient_bytes, self.parts
-        unreduced = stored + stored[:, parts.embedding, None] + self.reduces * stored[:, parts.head, None]
+        sums, parts = self.states.replica_sum_bytes, self.parts
+        stored = self.states.gradient_bytes + sums
+        # Copies that sum their micro-batches in bf16 get their fp32 gradients only now.
+        late = np.where(self.is_first_sum, stored, np.minimum(2 * sums, self.states.gradient_bytes))
+        unreduced = late + late[:, parts.embedding, None] + self.reduces * late[:, parts.head, None]
         # The first layer prefetches the embedding, not a layer. The second has one gradient fewer beside it.
         first = self.prefetched[:, parts.embedding, None] - self.of_a_layer(self.prefetched)
         second = self.activations.least - stored
         held = self.activations.by_policy[..., 0] + self.within_layer + self.reduce_buffer
-        return np.maximum(held - self.is_first_sum * unreduced + np.minimum(np.maximum(first, second), 0), 0)
+        return np.maximum(held - unreduced + np.minimum(np.maximum(first, second), 0), 0)
 
     def forward_at_start(self) -> Array:
         """The root's all-gather buffer lasts until the next group, the embedding, has left its own buffer.
