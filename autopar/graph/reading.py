@@ -17,10 +17,10 @@ from autopar.errors import AutoparError, InputError, one_line
 from autopar.graph import structure
 from autopar.graph.adapters import with_adapters
 from autopar.graph.ends import find_ends, placed_ends
+from autopar.graph.entries import entry_linears
 from autopar.graph.flow import claim_events, with_flow_blocks
 from autopar.graph.placements import Placements
 from autopar.graph.positions import OUTSIDE, position_reads, unsteady_reason
-from autopar.graph.entries import entry_linears
 from autopar.graph.profiling import Part, profile
 from autopar.graph.recorder import Value
 from autopar.graph.records import Layer, LayerType, ModelGraph

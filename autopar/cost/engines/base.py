@@ -114,6 +114,10 @@ class CostProfile:
         """The size of a gradient that is summed whole, or that waits in the buffer of a reduction."""
         return FP32
 
+    def replica_sum_element_bytes(self, plans: Any) -> Array:
+        """What a gradient that is all-reduced across copies takes beside its stored form."""
+        return 0.0
+
     def absent_gradient_bytes(self, workload: Workload, plans: Any, states: States) -> Array:
         """The stored gradients that come into being only after the activations have peaked."""
         return states.update_gradient_bytes

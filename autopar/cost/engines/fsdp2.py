@@ -55,13 +55,14 @@ class _Fsdp2Profile(CostProfile):
         size, is_managed = workload.graph.element_bytes, self.computes_with_copies(workload, plans)
         later_share = 1 - plans.dp_size * plans.micro_batch_size / workload.global_batch_size
         is_summed_whole = (plans.pp_size > 1) | ~is_managed
+        summed_size = self.summed_element_bytes(plans)
         summed = np.where(
-            is_summed_whole, (size + 2 * FP32) * states.whole_gradients, 3 * states.gradient_bytes
+            is_summed_whole, (size + 2 * summed_size) * states.whole_gradients, 3 * states.gradient_bytes
         )
         rate = hardware.achieved_bytes_per_s
         return (
             is_managed * 2 * states.whole_weight_bytes / rate,
-            is_managed * (size + FP32) * states.whole_gradients / rate,
+            is_managed * (size + summed_size) * states.whole_gradients / rate,
             later_share * summed / rate,
         )
 
@@ -100,6 +101,17 @@ class TorchProfile(_Fsdp2Profile):
 
     def summed_element_bytes(self, plans: Any) -> Array:
         return format_bytes(plans.gradients)
+
+    def replica_sum_element_bytes(self, plans: Any) -> Array:
+        """FSDP2 keeps a bf16 sum beside its fp32 cast until backward ends. A pipeline frees more by then."""
+        is_cast = (plans.gradients == "bf16") & (plans.master_weights == "fp32")
+        return (is_cast & (plans.pp_size == 1)) * format_bytes(plans.gradients)
+
+    def absent_gradient_bytes(self, workload: Workload, plans: Any, states: States) -> Array:
+        """Copies sum their micro-batches in bf16, and only the last backward casts the sums to fp32."""
+        sums, absent = states.replica_sum_bytes, super().absent_gradient_bytes(workload, plans, states)
+        is_alone = has_one_micro_batch(plans, workload.global_batch_size)
+        return absent + np.where(is_alone, sums, np.minimum(2 * sums, states.gradient_bytes))
 
     def update_s(self, workload: Workload, hardware: Hardware, plans: Any, counts: Elements) -> Array:
         kernels = NARROW_UPDATE_KERNELS * (

@@ -58,6 +58,7 @@ class States:
     replicate_s: Array  # The all-reduce across the copies.
     update_s: Array
     host_bytes: Array = 0.0  # Offloaded by the rank.
+    replica_sum_bytes: Array = 0.0  # Sums for the all-reduce across copies, beside the stored gradients.
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def state_costs(pricer: Pricer, plans: Candidates, own: States) -> Costs:
         step_items_s={"optimizer": own.update_s},
         held_items_bytes={
             "parameters": share * own.parameter_bytes,
-            "gradients": share * (own.gradient_bytes + summed_bytes),
+            "gradients": share * (own.gradient_bytes + own.replica_sum_bytes + summed_bytes),
             "optimizer_states": share * own.optimizer_bytes,
             "gathered_weights": own.whole_weight_bytes * (is_gathered & keeps_weights_gathered(plans)),
         },
@@ -120,6 +120,7 @@ def _on_one_mesh(pricer: Pricer, plans: Candidates, group: LayerGroup, parameter
         scatter_s=shard_group.all_gather_s(stored.reduced_per_element * counts.whole_trained),
         replicate_s=copy_group.all_reduce_s(stored.reduced_per_element * counts.shard_trained),
         update_s=update_s,
+        replica_sum_bytes=(copies > 1) * profile.replica_sum_element_bytes(plans) * counts.shard_trained,
     )
 
 
