@@ -95,7 +95,7 @@ def test_multi_token_prediction_is_priced_only_where_it_is_built():
     ("sections", "message"),
     [
         ({"cluster": {"device": "a100-sxm-80gb"}, "training": {"precision": "fp8"}}, "no float8 units"),
-        ({"accelerator": {"async_tp": True}}, "async_tp is true, but engine torch does not run that"),
+        ({"accelerator": {"cuda_graphs": True}}, "cuda_graphs is true, but engine torch does not run that"),
         ({"source": tiny("gpt2")}, "learns only 512 positions"),
     ],
 )
