@@ -39,7 +39,8 @@ class Entry:
     def __init__(
         self, linears: Sequence[nn.Module], runtime: RuntimeState, *, has_other_readers: bool, is_fused: bool
     ) -> None:
-        self.linears, self.runtime, self.tp = list(linears), runtime, runtime.mesh.tp
+        self.linears: list[Any] = list(linears)
+        self.runtime, self.tp = runtime, runtime.mesh.tp
         self.group_name: str = self.tp.group.group_name
         self.has_other_readers, self.is_fused = has_other_readers, is_fused
         self.defers = defers_weight_gradients(runtime.blueprint.plan)
