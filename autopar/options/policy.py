@@ -17,6 +17,7 @@ class Site:
     holds_scores: bool = False  # It is, or it builds, a matrix of queries by keys.
     is_latent: bool = False  # Its block is multi-head latent attention (MLA).
     is_block_input: bool = False  # It is a saved tensor that a block was called with.
+    is_op_input: bool = False  # It is a saved tensor that a norm or the experts' activation was called with.
     is_attention_operand: bool = False  # It holds the queries, keys and values that MLA has expanded.
     matmul_index: int | None = None  # Its place among the layer's matmuls, from 0.
 
@@ -27,9 +28,12 @@ class Policy:
 
     Such an op runs again in backward, and such a saved tensor is not kept. A policy that `wraps_layer` is one
     checkpoint around the whole layer: it keeps the layer's input, and the output of each op or collective
-    that it does not recompute.
+    that it does not recompute. One that `wraps_blocks` has a checkpoint around each block of those kinds and
+    its collectives, which keeps the block's input as the residual stream holds it.
     """
 
     name: str
     recomputes: Callable[[Site], bool]
     wraps_layer: bool = False
+    wraps_blocks: tuple[str, ...] = ()
+    copies_if_compiled: bool = False  # It copies the outputs that it keeps out of compiled code, and back.

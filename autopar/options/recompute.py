@@ -21,7 +21,9 @@ def _all_but_costly_outputs(site: Site) -> bool:
 NONE = Policy(name="none", recomputes=lambda site: False)
 FULL = Policy(name="full", recomputes=lambda site: True, wraps_layer=True)
 # Each engine has its own meaning of this name. torchtitan also keeps the results of the experts' all-to-alls.
-SELECTIVE_BY_OP = Policy(name="selective", recomputes=_all_but_costly_outputs, wraps_layer=True)
+SELECTIVE_BY_OP = Policy(
+    name="selective", recomputes=_all_but_costly_outputs, wraps_layer=True, copies_if_compiled=True
+)
 SELECTIVE_KEEPING_DISPATCH = Policy(
     name="selective",
     recomputes=lambda site: (site.op, site.name) != ("collective", "ep") and _all_but_costly_outputs(site),

@@ -10,19 +10,22 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from autopar.compat.hugging_face import scan_functions
 from autopar.errors import InputError
+from autopar.options.module_policies import modules_in
 from autopar.options.recompute import FULL, NONE, SELECTIVE_BY_OP
 from autopar.parallel.selective_checkpoint import selective_contexts
 from autopar.parallel.state import RuntimeState, wrap_forward
-
-# How each policy that this runtime implements is run, as the `context_fn` of `checkpoint`.
-_CONTEXTS: dict[str, Any] = {FULL.name: noop_context_fn, SELECTIVE_BY_OP.name: selective_contexts}
 
 
 def apply_recompute_policy(layer: nn.Module, index: int, runtime: RuntimeState) -> None:
     """Wraps a layer so that it runs under its recompute policy, with its own micro-batch and dropout seed."""
     plan = runtime.blueprint.plan
     policy = plan.recompute[index]
-    if policy not in (NONE.name, *_CONTEXTS):
+    # The `context_fn` of each checkpoint around a whole layer. Modules have checkpoints of their own.
+    contexts: dict[str, Any] = {
+        FULL.name: noop_context_fn,
+        SELECTIVE_BY_OP.name: partial(selective_contexts, plan.compile),
+    }
+    if policy not in (NONE.name, *contexts) and not modules_in(policy):
         raise InputError(f"accelerator.recompute is {policy}, which autopar's runtime does not implement")
 
     def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -35,9 +38,9 @@ def apply_recompute_policy(layer: nn.Module, index: int, runtime: RuntimeState) 
                 runtime.reseed(0, is_tp_shard=plan.sequence_parallel)
             return forward(*args, **kwargs)
 
-        if policy == NONE.name or not torch.is_grad_enabled():
+        if policy not in contexts or not torch.is_grad_enabled():
             return body(*args, **kwargs)
-        return checkpoint(partial(body, **kwargs), *args, use_reentrant=False, context_fn=_CONTEXTS[policy])
+        return checkpoint(partial(body, **kwargs), *args, use_reentrant=False, context_fn=contexts[policy])
 
     wrap_forward(layer, run)
 

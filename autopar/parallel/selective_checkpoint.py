@@ -2,6 +2,8 @@
 
 PyTorch's own implementation needs each op of a forward to recur, which FSDP2's hooks on a layer's experts
 break. It also misses an in-place write to a linear's output, and then recomputes from the changed values.
+Inside a compiled graph it would keep the inputs of every piece that a graph break leaves. The modes here lie
+around the compiled code instead, which calls matmuls and attention through the dispatcher.
 """
 
 from typing import Any
@@ -9,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.compat.compiler import ModeOverCompiledCode
 from autopar.compat.pytorch import (
-    TorchDispatchMode,
     argument_names,
     is_fused_attention,
     mutates_input,
@@ -20,16 +22,18 @@ from autopar.compat.pytorch import (
 )
 from autopar.models.fused_attention import FUSED_ATTENTION
 
-_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_aten = torch.ops.aten
+# Inductor allocates a matmul's output itself, and passes it as `out`.
+_MATMULS = (_aten.mm.default, _aten.addmm.default, _aten.mm.out, _aten.addmm.out)
 
 
-def selective_contexts() -> tuple[Any, Any]:
+def selective_contexts(is_compiled: bool = False) -> tuple[Any, Any]:
     """Returns the contexts for a forward and for its recomputation, as `checkpoint`'s `context_fn`."""
     kept: dict[int, Any] = {}
-    return _SavingMode(kept), _ReusingMode(kept)
+    return (_CopyingMode if is_compiled else _SavingMode)(kept), _ReusingMode(kept)
 
 
-class SelectingMode(TorchDispatchMode):
+class SelectingMode(ModeOverCompiledCode):
     """Numbers the ops whose outputs are saved, in the same way in a forward and in its recomputation."""
 
     def __init__(self, kept: dict[int, Any]) -> None:
@@ -64,13 +68,25 @@ class _SavingMode(SelectingMode):
         return output
 
 
+class _CopyingMode(SelectingMode):
+    """Saves copies of the chosen outputs, as compiled kernels overwrite their buffers unseen."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        output = op(*args, **kwargs)
+        if self.chooses(op, types, args, kwargs):
+            self.kept[self.chosen] = tree_map(lambda x: _copy(x) if isinstance(x, Tensor) else x, output)
+        return output
+
+
 class _ReusingMode(SelectingMode):
     """Returns the saved outputs during recomputation, instead of running their ops again."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.chooses(op, types, args, kwargs) and self.chosen in self.kept:
-            return self.kept.pop(self.chosen)
+            output = self.kept.pop(self.chosen)
+            return kwargs["out"].copy_(output) if "out" in kwargs else output
         return op(*args, **kwargs)
 
 
@@ -85,6 +101,11 @@ def _is_plain_attention(op: Any, args: Any, kwargs: Any) -> bool:
         return False
     has_mask = any(isinstance(item, Tensor) for item in (*args[3:], *kwargs.values()))
     return not has_mask and not (dict(zip(argument_names(op), args, strict=False)) | kwargs).get("dropout_p")
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Compiled code relies on the strides, which `clone` keeps only where a tensor has no gaps."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
 
 
 def _storages(tree: Any) -> set[int]:

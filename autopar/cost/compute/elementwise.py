@@ -13,7 +13,7 @@ from autopar.cost.compute.matmul import is_fp8
 from autopar.cost.compute.tables import Table, Work
 from autopar.cost.engines import CostProfile
 from autopar.cost.parts import LayerGroup
-from autopar.graph.records import LOGITS, SPLIT, Op, Saved
+from autopar.graph.records import LOGITS, SPLIT, ZERO, Op, Saved
 from autopar.hardware.figures import Hardware
 from autopar.options.policy import Site
 from autopar.plan.sharding import is_latent_attention
@@ -22,6 +22,7 @@ from autopar.plan.workload import Workload
 # A fused backward reads the output's gradient and the inputs, and writes the inputs' gradients.
 FUSED_BACKWARD_BYTES = 1.5
 _OPERANDS = "operands"  # Names the queries, keys and values that latent attention saves.
+_INPUT = "(input)"  # Ends the name of the part of an op's saved tensors that is its input.
 
 
 class Elementwise(Table):
@@ -67,7 +68,12 @@ class SavedTensors(Table):
         super().__init__(
             workload,
             profile,
-            lambda group: [item for item in _saved_of(group, size) if item.sharding != dropped],
+            lambda group: [
+                part
+                for item in _saved_of(group, size)
+                if item.sharding != dropped
+                for part in _input_apart(item)
+            ],
         )
         self.shares = [self.row(partial(self._share, is_compiled=each)) for each in (False, True)]
         self.follows_mixing = self.row(_follows_mixing)
@@ -75,7 +81,12 @@ class SavedTensors(Table):
     def site(self, index: int, **known: Any) -> Site:
         _, saved = self.entries[index]
         is_operand = saved.name == f"{saved.block}.{_OPERANDS}"
-        return super().site(index, holds_scores=saved.bytes[3] > 0, is_attention_operand=is_operand)
+        return super().site(
+            index,
+            holds_scores=saved.bytes[3] > 0,
+            is_attention_operand=is_operand,
+            is_op_input=saved.name.endswith(_INPUT),
+        )
 
     def _share(self, group: LayerGroup, saved: Saved, is_compiled: bool) -> float:
         """What an engine's own model code keeps of a tensor that the code of Transformers keeps."""
@@ -140,6 +151,17 @@ def _saved_of(group: LayerGroup, element_bytes: int) -> Iterator[Saved]:
         operands: Any = tuple(map(sub, saved.bytes, output)), tuple(map(sub, saved.fused_bytes, output))
         yield replace(saved, name=f"{saved.block}.{_OPERANDS}", bytes=operands[0], fused_bytes=operands[1])
         yield replace(saved, bytes=output, fused_bytes=output)
+
+
+def _input_apart(saved: Saved) -> tuple[Saved, ...]:
+    """A checkpointed norm or activation keeps its input, which is just what it keeps as a fused kernel."""
+    if not ((saved.fusion == "norm" and not saved.block) or (saved.fusion == "activation" and saved.routed)):
+        return (saved,)
+    rest: Any = tuple(map(sub, saved.bytes, saved.fused_bytes))
+    return (
+        replace(saved, name=saved.name + _INPUT, bytes=saved.fused_bytes),
+        replace(saved, bytes=rest, fused_bytes=ZERO),
+    )
 
 
 def _follows_mixing(group: LayerGroup, saved: Saved) -> bool:

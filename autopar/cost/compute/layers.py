@@ -17,6 +17,7 @@ from autopar.plan.residency import offloaded_layers
 from autopar.plan.sharding import work_ways
 
 _BOUNDARY_OPTIONS = ("micro_batch_size", "tp_size", "cp_size", "sequence_parallel")
+_COPY_PASSES = 4  # A kept output is read and written once in forward, and once in recomputation.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,17 @@ def _wraps_layer(pricer: Pricer) -> np.ndarray:
     return np.array([policy.wraps_layer for policy in pricer.policies])
 
 
-@term("cuda_graphs", "ep_overlap", needs=(ops, traffic))
+def _wrapped_blocks(pricer: Pricer) -> np.ndarray:
+    """How many blocks have a checkpoint of their own, as [parts, policies]."""
+    counts = np.zeros((pricer.parts.count, len(pricer.policies)))
+    for index, policy in enumerate(pricer.policies):
+        for group in pricer.parts.groups if policy.wraps_blocks else ():
+            blocks = sum(block.kind in policy.wraps_blocks for block in group.layer_type.blocks)
+            counts[group.part, index] += group.count * blocks
+    return counts
+
+
+@term("cuda_graphs", "ep_overlap", "compile", needs=(ops, traffic))
 def layer_passes(pricer: Pricer, plans: Candidates, work: Ops, links: dict[str, Traffic]) -> Passes:
     efficiency, total = pricer.hardware.efficiency, work.total
     # A CUDA graph needs fixed shapes, so it leaves out the kernels of routed experts.
@@ -68,6 +79,10 @@ def layer_passes(pricer: Pricer, plans: Candidates, work: Ops, links: dict[str, 
     # The host waits again where a whole layer or a whole MoE block is recomputed.
     waits_again = np.maximum(_wraps_layer(pricer), links["ep"].resent_share)
     recompute_s = total.rerun_s + resent_s + forward_wait_s[..., None] * waits_again
+    copies = plans.compile[..., None] * np.array([policy.copies_if_compiled for policy in pricer.policies])
+    if copies.any():
+        pass_s = total.output_bytes / np.asarray(pricer.hardware.achieved_bytes_per_s)[..., None]
+        recompute_s = recompute_s + copies * _COPY_PASSES * pass_s
     return Passes(
         forward_s=forward_s + forward_wait_s,
         backward_s=backward_s + backward_wait_s,
@@ -81,8 +96,9 @@ def layer_passes(pricer: Pricer, plans: Candidates, work: Ops, links: dict[str, 
 def layer_activations(pricer: Pricer, plans: Candidates, work: Ops, links: dict[str, Traffic]) -> Activations:
     parts, total, boundary = pricer.parts, work.total, boundary_bytes(pricer, plans)
     share = np.asarray(pricer.hardware.footprint.activations)
-    # A checkpoint around the whole layer keeps a layer's input, and so does a CUDA graph, in a copy.
-    inputs = boundary[..., None] * (_wraps_layer(pricer) + (plans.cuda_graphs & parts.is_layer)[..., None])
+    # A checkpoint around a layer or a block keeps its input, and so does a CUDA graph, in a copy.
+    inputs = _wraps_layer(pricer) + (plans.cuda_graphs & parts.is_layer)[..., None]
+    inputs = boundary[..., None] * (inputs + _wrapped_blocks(pricer))
     beside = inputs + sum(link.kept_bytes for link in links.values())
     by_policy = share[..., None] * (total.saved_bytes + total.output_bytes + beside)
     kept = by_policy[..., 0] + work.loss.kept_bytes * parts.is_head

@@ -15,6 +15,7 @@ from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
 from autopar.models.blocks import Block
 from autopar.options.policy import Policy, Site
+from autopar.plan.recomputing import is_compiled
 from autopar.plan.sharding import is_latent_attention, work_ways
 from autopar.plan.workload import Workload
 
@@ -105,8 +106,10 @@ class Table:
 
     def _compiles(self, group: LayerGroup, item: Op | Saved) -> bool:
         block = block_of(group, item)
-        is_moe = block is not None and block.kind == "moe"
-        return bool(item.fusion) and group.is_layer and (self.profile.compiles_moe or not is_moe)
+        if block is not None and block.kind == "moe":
+            is_covered = self.workload.engine.is_external or is_compiled(block)
+            return bool(item.fusion) and group.is_layer and self.profile.compiles_moe and is_covered
+        return bool(item.fusion) and group.is_layer
 
     def price(self, plans: Candidates, hardware: Hardware) -> Work:
         """Each op's work, for `summed` to add up."""
