@@ -25,7 +25,7 @@ from autopar.parallel.activation_checkpoint import apply_recompute_policy, check
 from autopar.parallel.adapter_dropout import seed_adapter_dropout
 from autopar.parallel.balance import Balancer, balance_coefficient
 from autopar.parallel.blueprint import Blueprint, blueprint_of
-from autopar.parallel.compiling import compile_layer
+from autopar.parallel.compiling import compile_layer, compile_moe
 from autopar.parallel.context import route_attention
 from autopar.parallel.expert import shard_experts
 from autopar.parallel.frozen import multiply_in_nf4, narrow_parameters, pack
@@ -34,6 +34,7 @@ from autopar.parallel.internals import ModelInternals
 from autopar.parallel.mesh import build_mesh
 from autopar.parallel.model import ParallelModel, internals_of
 from autopar.parallel.modifying import modify
+from autopar.parallel.module_checkpoint import checkpoint_modules
 from autopar.parallel.parameter_refs import ParameterRefs
 from autopar.parallel.pipeline.deferral import defer_weight_gradients
 from autopar.parallel.pipeline.stages import Stage, StageInfo
@@ -45,6 +46,7 @@ from autopar.parallel.tensor.regions import Region
 from autopar.parallel.tensor.vocabulary import shard_vocabulary
 from autopar.parallel.towers import feed_images
 from autopar.plan.plan import Plan
+from autopar.plan.recomputing import is_compiled
 from autopar.plan.residency import defers_weight_gradients
 from autopar.plan.workload import workload_of
 from autopar.weights.initial import copy_from, initialise
@@ -166,6 +168,8 @@ def _split_layer(
         ref.is_partial = plan.sequence_parallel
     for site, block in enumerate(runtime.blueprint.blocks[layer.kind]):
         part, path = module.get_submodule(block.host), join(layer.path, block.host)
+        if block.kind == "moe" and plan.compile and is_compiled(block):
+            compile_moe(part, block, plan)
         if block.kind == "moe":
             balancer.watch(part, block, coefficient)
         if block.kind == "mixer" and (checkpointed := checkpoint_fallback_scans(part)):
@@ -182,8 +186,9 @@ def _split_layer(
         _store_as_stated(stage, layer.kind, layer.path, paths, gradient_is_partial=plan.sequence_parallel)
     seed_adapter_dropout(module, runtime.blueprint.blocks[layer.kind], runtime)
     route_attention(module, layer.kind, runtime, keeps_scores=job.model.attn_implementation == "eager")
+    checkpoint_modules(module, index, runtime)
     if plan.compile:
-        compile_layer(module, runtime.blueprint.blocks[layer.kind])
+        compile_layer(module, runtime.blueprint.blocks[layer.kind], index, plan)
     apply_recompute_policy(module, index, runtime)
 
 

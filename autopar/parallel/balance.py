@@ -52,6 +52,12 @@ def _is_frozen(router: nn.Module) -> bool:
     return bool(trains) and not any(trains)
 
 
+def _record(seen: list[Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    output = forward(*args, **kwargs)
+    seen.append(output)
+    return output
+
+
 class Balancer:
     """Adds the auxiliary loss of this rank's MoE blocks, and counts their experts' tokens for the bias."""
 
@@ -81,7 +87,9 @@ class Balancer:
                     f"output_router_logits is on, but {block.path} has no router that autopar knows; "
                     "set model.config_overrides.output_router_logits to false"
                 )
-            wrap_forward(module, partial(self._add_loss, router, block, coefficient))
+            seen: list[Any] = []  # A hook that is added for each call would have the block compiled anew.
+            wrap_forward(router, partial(_record, seen))
+            wrap_forward(module, partial(self._add_loss, seen, block, coefficient))
 
     def _real_tokens(self) -> Tensor:
         is_real, tp = self.runtime.batch.is_real, self.runtime.mesh.tp
@@ -98,17 +106,18 @@ class Balancer:
 
     def _add_loss(
         self,
-        router: nn.Module,
+        seen: list[Any],
         block: Block,
         coefficient: float,
         forward: Callable[..., Any],
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        seen: list[Any] = []
-        with router.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+        try:
             output = forward(*args, **kwargs)
-        tensors = seen[0] if isinstance(seen[0], tuple) else seen
+            tensors = seen[0] if isinstance(seen[0], tuple) else list(seen)
+        finally:  # A recomputation may stop early.
+            seen.clear()
         logits = next(
             tensor for tensor in tensors if tensor.is_floating_point() and tensor.shape[-1] == block.experts
         )

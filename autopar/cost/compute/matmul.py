@@ -65,6 +65,8 @@ class Matmuls(Table):
         upcasts = profile.autocasts and workload.graph.element_bytes < FP32
         self.upcasts_input = self.row(lambda _, op: upcasts and is_adapter_input(op.matmul.weight), bool)
         self.is_rerun = 1 - self.row(_ends_its_layer) * profile.recompute_stops_early
+        # Engine torch leaves a layer's last linear in the compiled graph if it casts, so it runs again.
+        self.ends_graph = self.is_cast & (not workload.engine.is_external)
 
     def site(self, index: int, **known: Any) -> Site:
         group, op = self.entries[index]
@@ -129,7 +131,7 @@ class Matmuls(Table):
             backward_kernels=kernels * (self.has_input_grad + self.trains)
             + self.has_input_grad * prepare_kernels,
             scratch_bytes=(groups * some_rows * (inner + outer) + self.is_quantized * inner * outer) * size,
-            rerun_s=forward_s * self.is_rerun,
+            rerun_s=forward_s * np.maximum(self.is_rerun, self.ends_graph & plans.compile),
             output_bytes=output_bytes,
         )
 

@@ -71,7 +71,6 @@ class _Fsdp2Profile(CostProfile):
 class TorchProfile(_Fsdp2Profile):
     """autopar's own runtime, which runs the model code of Transformers."""
 
-    compiles_moe: bool = False
     has_kernel_for_every_mixer: bool = False
     loss_passes: float = 7
     recomputes_loss_chunks: bool = True

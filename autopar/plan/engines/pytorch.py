@@ -8,6 +8,8 @@ import numpy as np
 
 from autopar.modules.families import CHUNKED_LOSS
 from autopar.options import Rule
+from autopar.options.checkpointed_modules import checkpoint_policies
+from autopar.options.module_policies import modules_in
 from autopar.options.parallelism import LOOPED, SINGLE_STAGE, V_SHAPED
 from autopar.options.recompute import FULL, NONE, SELECTIVE_BY_OP, SELECTIVE_KEEPING_DISPATCH
 from autopar.plan.engines.async_tp import async_tp_rules
@@ -21,6 +23,7 @@ from autopar.plan.engines.shared_rules import (
     tp_overlap_needs_sp,
     tp_splits_logits,
 )
+from autopar.plan.recomputing import module_rules
 from autopar.plan.schedules import micro_batches_per_round
 from autopar.plan.sharding import OVERLAPPED_EXPERT_GROUPS
 
@@ -47,11 +50,15 @@ class Torch(Engine):
         "gradients": ("fp32", "bf16"),
         "optimizer_states": ("fp32", "bf16", "int8"),
     }
-    policies = (NONE, SELECTIVE_BY_OP, FULL)
+    policies = (NONE, SELECTIVE_BY_OP, FULL, *checkpoint_policies())
     replacements = None
     is_external = False
 
+    def searched_policies(self, workload: "Workload") -> list[str]:
+        return [policy.name for policy in self.policies if not modules_in(policy.name)]
+
     def rules(self, workload: "Workload") -> Iterator[Rule]:
+        yield from module_rules(workload)
         yield _enough_micro_batches(workload)
         yield Rule(
             "FSDP2 stores gradients as it stores the weights, so they are in bf16 where there are no "
