@@ -17,7 +17,7 @@ def _core_attention(site: Site) -> bool:
     return is_exchange or MODULES["core_attn"](site)
 
 
-def _expert_activation(site: Site) -> bool:
+def expert_activation(site: Site) -> bool:
     is_result = site.is_saved_tensor and site.name.endswith("down_proj")
     return site.is_routed and (is_result or (site.fusion == "activation" and not site.is_op_input))
 
@@ -27,7 +27,7 @@ _RECOMPUTES: dict[str, Callable[[Site], bool]] = MODULES | {
     "layernorm": lambda site: site.fusion == "norm" and not site.block and not site.is_op_input,
     "mlp": lambda site: site.block == "mlp",
     "moe": lambda site: site.block == "moe",
-    "moe_act": _expert_activation,
+    "moe_act": expert_activation,
 }
 
 
@@ -41,6 +41,8 @@ def checkpoint_policies() -> tuple[Policy, ...]:
             name=name,
             recomputes=lambda site: any(_RECOMPUTES[module](site) for module in modules),
             wraps_blocks=tuple(module for module in modules if module in _BLOCKS),
+            wraps_norms="layernorm" in modules,
+            wraps_activation="moe_act" in modules and "moe" not in modules,
         )
 
     return tuple(policy(each.name) for each in module_policies())

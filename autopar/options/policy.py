@@ -36,4 +36,6 @@ class Policy:
     recomputes: Callable[[Site], bool]
     wraps_layer: bool = False
     wraps_blocks: tuple[str, ...] = ()
+    wraps_norms: bool = False  # Each norm between blocks is rebuilt alone, and freed before the next block.
+    wraps_activation: bool = False  # The experts' activation is rebuilt after their outputs are freed.
     copies_if_compiled: bool = False  # It copies the outputs that it keeps out of compiled code, and back.

@@ -70,7 +70,8 @@ def compile_layer(layer: nn.Module, blocks: Sequence[Block], index: int, plan: P
         # Under ep the experts' rows depend on the routing, and Dynamo traces the grouped kernel in bf16 only.
         moe = layer.get_submodule(block.path)
         for module in {moe, moe.get_submodule(block.experts_path)}:
-            module.__dict__["forward"] = torch.compiler.disable(module.forward)
+            # Given a compiled function itself, `disable` would undo its compilation.
+            module.__dict__["forward"] = torch.compiler.disable(_as_function(module.forward, module))
     layer.__dict__["forward"] = compiled(layer.forward, layer, plan)
 
 

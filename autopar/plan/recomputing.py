@@ -30,12 +30,24 @@ def shared_experts_in(parameters: Iterable[str]) -> set[str]:
 def module_rules(workload: "Workload") -> Iterator[Rule]:
     """Refuses each module that the model lacks, or that cannot be recomputed by itself."""
     for module in MODULES:
-        if reason := why_not_recomputed(workload, module):
+        if reason := _why_not_recomputed(workload, module):
             names = [policy.name for policy in checkpoint_policies() if module in modules_in(policy.name)]
             yield _refusing(f"{module} cannot be recomputed, because {reason}", names)
 
 
-def why_not_recomputed(workload: "Workload", module: str) -> str | None:
+def searched_modules(workload: "Workload") -> list[str]:
+    """The policies by module that are worth a search's time, which each further policy lengthens.
+
+    The others trade time for memory at about the rate of a mix of `selective` and `none`. So does `moe_act`,
+    unless the activation is a long chain of ops, which then keeps several times its input.
+    """
+    saved = (item for layer_type in workload.graph.layer_types for item in layer_type.saved)
+    activations = [item for item in saved if item.routed and item.fusion == "activation"]
+    is_costly = any(sum(item.bytes) > 2 * sum(item.fused_bytes) for item in activations)
+    return ["moe_act"] if is_costly and not _why_not_recomputed(workload, "moe_act") else []
+
+
+def _why_not_recomputed(workload: "Workload", module: str) -> str | None:
     graph, way_out = workload.graph, "; name another module, or use selective or full"
     layer_types = [graph.layer_type(name) for name in {layer.kind for layer in graph.layers}]
     blocks = [block for each in layer_types for block in each.blocks]

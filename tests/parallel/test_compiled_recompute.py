@@ -28,6 +28,7 @@ COMPILED = LONG | {"compile": True}
 CASES = {
     "selective": ("llama", {"tp": 2, "recompute": "selective"}),
     "experts under ep": ("mixtral", {"tp": 2, "ep": 2, "recompute": "moe_act", "config": BALANCED}),
+    "shared experts": ("deepseek_v3", {"dp": 2, "config": {"first_k_dense_replace": 0}}),
 }
 
 
@@ -38,7 +39,9 @@ class CompiledLiveTensors(ModeOverCompiledCode, LiveTensors):
 def job_of(case, layers):
     family, plan = CASES[case]
     config = plan.get("config", {}) | {"num_hidden_layers": layers}
-    return cpu_job(family, training=COMPILED, **plan | {"config": config})
+    return cpu_job(
+        family, training=COMPILED | {"global_batch_size": 2 * plan.get("dp", 1)}, **plan | {"config": config}
+    )
 
 
 def batches_of(job):
@@ -81,7 +84,11 @@ def test_more_layers_and_steps_add_no_graph(found, case):
 
 @pytest.mark.parametrize(
     ("case", "ops"),
-    [("selective", ["rsqrt", "silu"]), ("experts under ep", ["rsqrt", "topk", "argsort", "silu", ".sum(1)"])],
+    [
+        ("selective", ["rsqrt", "silu"]),
+        ("experts under ep", ["rsqrt", "topk", "argsort", "silu", ".sum(1)"]),
+        ("shared experts", ["topk", "argsort", "shared_experts"]),
+    ],
 )
 def test_the_elementwise_work_is_in_the_graphs(found, case, ops):
     assert [op for op in ops if op not in found[case]["code"]] == []

@@ -7,6 +7,8 @@ import autopar
 from autopar.hardware.figures import GIB
 from autopar.launch.starting import run_ranks
 from autopar.measuring.dry_run import dry_run
+from autopar.plan.rules import domain
+from autopar.plan.workload import workload_of
 from autopar.weights.shards import local_of
 from tests.helpers import job
 from tests.helpers.ranks import BALANCED, cpu_job, errors_of, mismatches
@@ -130,14 +132,26 @@ def test_a_module_that_cannot_be_recomputed_is_refused(family, policy, reason):
         autopar.estimate(cpu_job(family, recompute=policy))
 
 
-@pytest.mark.parametrize("policy", ["layernorm+mlp+moe", "moe_act+shared_experts"])
-def test_the_dry_run_is_within_2_percent_of_the_estimate(policy):
+@pytest.mark.parametrize(("family", "added"), [("llama", []), ("mixtral", []), ("gpt_oss", ["moe_act"])])
+def test_a_search_tries_a_module_only_where_it_frees_much(family, added):
+    assert domain(workload_of(cpu_job(family)), "recompute") == ["none", "selective", "full", *added]
+
+
+@pytest.mark.parametrize(
+    ("preset", "policy", "model"),
+    [
+        ("llama-3.1-8b", "layernorm+mlp", {}),
+        ("llama-3.1-8b", "core_attn", EAGER),
+        ("qwen3-30b-a3b", "layernorm+moe_act", {}),
+        ("qwen3-30b-a3b", "moe", {}),
+    ],
+)
+def test_the_dry_run_is_within_2_percent_of_the_estimate(preset, policy, model):
+    # With a small vocabulary, the peak lies in a layer's backward and not in the loss.
     stated = job(
-        "deepseek-v3",
-        model={
-            "config_overrides": {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 16}
-        },
-        training={"seq_len": 4096, "global_batch_size": 8},
-        accelerator={"ep_size": 8, "recompute": policy},
+        preset,
+        model=model | {"config_overrides": {"num_hidden_layers": 3, "vocab_size": 8192}},
+        training={"seq_len": 8192, "global_batch_size": 16},
+        accelerator={"recompute": policy, "ep_size": 8 if "moe" in policy else 1},
     )
     assert abs(dry_run(stated).estimate_error) < 0.02

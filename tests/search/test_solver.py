@@ -183,7 +183,7 @@ def five_policies(monkeypatch):
         policies.register_policy(policy)
     monkeypatch.setattr(type(ENGINES["torch"]), "policies", (*ENGINES["torch"].policies, *planted))
     rules_of.cache_clear()
-    yield [policy.name for policy in ENGINES["torch"].policies]
+    yield ["none", "selective", "full", *(policy.name for policy in planted)]
     rules_of.cache_clear()
 
 

@@ -1,6 +1,6 @@
 """The ops that memory bandwidth limits, and the tensors that the trace saw kept for backward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import sub
@@ -15,7 +15,8 @@ from autopar.cost.engines import CostProfile
 from autopar.cost.parts import LayerGroup
 from autopar.graph.records import LOGITS, SPLIT, ZERO, Op, Saved
 from autopar.hardware.figures import Hardware
-from autopar.options.policy import Site
+from autopar.options.checkpointed_modules import expert_activation
+from autopar.options.policy import Policy, Site
 from autopar.plan.sharding import is_latent_attention
 from autopar.plan.workload import Workload
 
@@ -77,6 +78,12 @@ class SavedTensors(Table):
         )
         self.shares = [self.row(partial(self._share, is_compiled=each)) for each in (False, True)]
         self.follows_mixing = self.row(_follows_mixing)
+        self.is_within_activation = np.array(
+            [expert_activation(self.site(index)) for index in range(len(self.entries))], bool
+        )
+        self.is_within_norm = self.row(
+            lambda group, item: group.is_layer and _is_outer_norm(item) and not item.name.endswith(_INPUT)
+        )
 
     def site(self, index: int, **known: Any) -> Site:
         _, saved = self.entries[index]
@@ -108,6 +115,18 @@ class SavedTensors(Table):
             self.is_fused(plans), self.at("fused_bytes", plans, tokens), self.at("bytes", plans, tokens)
         )
         return kept / width * np.where(plans.compile, self.shares[True], self.shares[False])
+
+    def summed(self, plans: Candidates, policies: Sequence[Policy], work: Work) -> Work:
+        total = super().summed(plans, policies, work)
+        norms, activation = np.array([(each.wraps_norms, each.wraps_activation) for each in policies]).T
+        if not (norms.any() or activation.any()):
+            return total
+        of_norms, of_activation, of_outputs = (
+            ((work.saved_bytes * rows * self._has_backward) @ self._counts)[..., None]
+            for rows in (self.is_within_norm, self.is_within_activation, self.is_routed & self._is_routing)
+        )
+        late = np.minimum(of_activation, of_outputs)
+        return replace(total, brief_bytes=of_norms * norms, late_bytes=late * activation)
 
     def freed_by_attention(self, kept_bytes: np.ndarray) -> np.ndarray:
         """By part, those that backward has freed by the time that it reaches attention or a scan."""
@@ -153,9 +172,13 @@ def _saved_of(group: LayerGroup, element_bytes: int) -> Iterator[Saved]:
         yield replace(saved, bytes=output, fused_bytes=output)
 
 
+def _is_outer_norm(saved: Saved) -> bool:
+    return saved.fusion == "norm" and not saved.block
+
+
 def _input_apart(saved: Saved) -> tuple[Saved, ...]:
     """A checkpointed norm or activation keeps its input, which is just what it keeps as a fused kernel."""
-    if not ((saved.fusion == "norm" and not saved.block) or (saved.fusion == "activation" and saved.routed)):
+    if not (_is_outer_norm(saved) or (saved.fusion == "activation" and saved.routed)):
         return (saved,)
     rest: Any = tuple(map(sub, saved.bytes, saved.fused_bytes))
     return (

@@ -104,9 +104,12 @@ def layer_activations(pricer: Pricer, plans: Candidates, work: Ops, links: dict[
     kept = by_policy[..., 0] + work.loss.kept_bytes * parts.is_head
     # Only layers are recomputed, and never so that they keep more.
     least = np.where(parts.is_layer, np.minimum(share * boundary, kept), kept)
+    # The peak may lie at attention instead, where `freed_by_attention` already allows for the experts.
+    spare = np.maximum(work.freed_by_attention_bytes - work.attention.scratch_bytes, 0)
     return Activations(
         by_policy=np.clip(by_policy, least[..., None], kept[..., None]),
         least=least,
+        brief=share[..., None] * (total.brief_bytes + np.minimum(total.late_bytes, spare[..., None])),
         scratch=Scratch(
             matmul=work.matmul.scratch_bytes,
             attention=work.attention.scratch_bytes,

@@ -38,6 +38,8 @@ class Work:
     rerun_s: Array = 0.0  # Spent again, if the op is recomputed.
     saved_bytes: Array = 0.0  # Kept for backward, unless it is recomputed.
     output_bytes: Array = 0.0  # Kept by a checkpoint around the whole layer, unless the op is recomputed.
+    brief_bytes: Array = 0.0  # By policy, the recomputed tensors that are gone when backward peaks.
+    late_bytes: Array = 0.0  # By policy, those that take the room of tensors which backward has freed.
 
     @property
     def total_s(self) -> Array:
@@ -128,6 +130,7 @@ class Table:
     def summed(self, plans: Candidates, policies: Sequence[Policy], work: Work) -> Work:
         shape = (len(plans), len(self.entries))
         figures = {name: np.broadcast_to(figure, shape) for name, figure in vars(work).items()}
+        del figures["brief_bytes"], figures["late_bytes"]  # Only the table of saved tensors has any.
         figures["routed_kernels"] = figures["forward_kernels"] * self.is_routed
         if not self._has_backward.all():
             figures |= {name: figures[name] * self._has_backward for name in _OF_BACKWARD}
