@@ -155,4 +155,7 @@ class Attentions(MixerTable):
         # Scaling, masking and the softmax each read and write the scores, unless they are one kernel.
         passes = np.where(compiles | ("softmax" in profile.fused), 2, 10) + 2.5 * self.drops
         kept = scores * ((4 if size == 4 else profile.eager_bytes_per_score) + self.drops * (size + 1))
-        return matmuls_s + passes * pass_s, 2 * matmuls_s + (passes + 1) * pass_s, kept, 2 * size * scores
+        # Engine torch's softmax has two fp32 gradients, of which one replaces the 16-bit weights.
+        is_upcast = size == 2 and not self.workload.engine.is_external
+        scratch = (2 * size + 2 * is_upcast * ~compiles) * scores
+        return matmuls_s + passes * pass_s, 2 * matmuls_s + (passes + 1) * pass_s, kept, scratch

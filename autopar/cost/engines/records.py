@@ -88,11 +88,12 @@ class Activations:
     by_policy: Array  # [candidates, parts, policies]
     least: Array  # Under full recomputation.
     scratch: Scratch
+    brief: Array = 0.0  # By policy, what backward builds again but has freed by the time that it peaks.
 
     @property
     def rebuilt(self) -> Array:
         """What backward builds again, one layer at a time."""
-        return self.by_policy[..., :1] - self.by_policy
+        return self.by_policy[..., :1] - self.by_policy - self.brief
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from autopar.plan.engines.shared_rules import (
     tp_overlap_needs_sp,
     tp_splits_logits,
 )
-from autopar.plan.recomputing import module_rules
+from autopar.plan.recomputing import module_rules, searched_modules
 from autopar.plan.schedules import micro_batches_per_round
 from autopar.plan.sharding import OVERLAPPED_EXPERT_GROUPS
 
@@ -55,7 +55,8 @@ class Torch(Engine):
     is_external = False
 
     def searched_policies(self, workload: "Workload") -> list[str]:
-        return [policy.name for policy in self.policies if not modules_in(policy.name)]
+        whole = [policy.name for policy in self.policies if not modules_in(policy.name)]
+        return whole + searched_modules(workload)
 
     def rules(self, workload: "Workload") -> Iterator[Rule]:
         yield from module_rules(workload)
