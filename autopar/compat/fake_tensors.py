@@ -13,6 +13,7 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from autopar.compat.pipelining import IS_OLD_PIPELINING
 from autopar.compat.pytorch import without_modes
 from autopar.compat.targets import require
 
@@ -23,7 +24,8 @@ __all__ = ["FakeTensor", "FakeTensorMode", "fake_group"]
 def fake_group(rank: int, world_size: int) -> Iterator[None]:
     """A process group whose other ranks do not exist, and whose collectives move nothing."""
     require(ShardingPropagator, "_propagate_tensor_meta_non_cached")
-    require(PipelineStage, "_warmup_backward_result")
+    if not IS_OLD_PIPELINING:
+        require(PipelineStage, "_warmup_backward_result")
     infer = ShardingPropagator._propagate_tensor_meta_non_cached
 
     def infer_unseen(*args: Any, **kwargs: Any) -> Any:
@@ -35,7 +37,7 @@ def fake_group(rank: int, world_size: int) -> Iterator[None]:
     try:
         with (
             patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", infer_unseen),
-            patch.object(PipelineStage, "_warmup_backward_result", _all_shapes_are_stated),
+            patch.object(PipelineStage, "_warmup_backward_result", _all_shapes_are_stated, create=True),
         ):
             yield
     finally:

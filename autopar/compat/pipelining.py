@@ -7,10 +7,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining import PipelineStage, stage
 from torch.distributed.pipelining.schedules import _batch_p2p
+from torch.distributed.pipelining.stage import _RecvInfo
 
 from autopar.compat.targets import require
+
+# PyTorch 2.12 rewrote the stage. Before, stages did not vote on inferring their shapes, a receive buffer
+# needed its gradient from the start, and the schedules batched every message.
+IS_OLD_PIPELINING = hasattr(stage, "_RootArgPlaceholder")
 
 _SENDS_IN_FLIGHT = 2
 _SCHEDULE_NAMES = {
@@ -24,8 +29,9 @@ _SCHEDULE_NAMES = {
 
 # If PyTorch renamed one of these, LeanStage's version would silently never be called.
 OVERRIDDEN_METHODS = (
-    "_setup_forward_recv_info",
-    "_setup_backward_recv_info",
+    "_prepare_forward_infra",
+    "_prepare_backward_infra",
+    "_get_init_p2p_neighbors_ops",
     "get_fwd_recv_ops",
     "get_bwd_recv_ops",
     "get_fwd_send_ops",
@@ -58,13 +64,17 @@ class LeanStage(PipelineStage):
         finally:
             self.device = device
 
-    def _setup_forward_recv_info(self, *args: Any, **kwargs: Any) -> None:
+    def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
         with self._on_meta():
-            super()._setup_forward_recv_info(*args, **kwargs)
+            return super()._prepare_forward_infra(*args, **kwargs)
 
-    def _setup_backward_recv_info(self, *args: Any, **kwargs: Any) -> None:
+    def _prepare_backward_infra(self, *args: Any, **kwargs: Any) -> Any:
         with self._on_meta():
-            super()._setup_backward_recv_info(*args, **kwargs)
+            return super()._prepare_backward_infra(*args, **kwargs)
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        # At the turn of a V-shaped schedule, PyTorch 2.11 would greet its own rank, which gloo cannot do.
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.peer != dist.get_rank()]
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         _move_buffers(self.args_recv_info[fwd_chunk_id], self.device)
@@ -114,8 +124,9 @@ class LeanStage(PipelineStage):
 
 def _move_buffers(infos: Any, device: torch.device | str) -> None:
     for info in infos:
-        if info.buffer is not None:
-            info.buffer = torch.empty(info.buffer.shape, dtype=info.buffer.dtype, device=device)
+        if isinstance(info, _RecvInfo) and (buffer := info.buffer) is not None:
+            info.buffer = torch.empty(buffer.shape, dtype=buffer.dtype, device=device)
+            info.buffer.requires_grad_(IS_OLD_PIPELINING and buffer.requires_grad)
 
 
 def action_lists(

@@ -12,7 +12,7 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from autopar.compat import hugging_face
 from autopar.compat.fake_tensors import fake_group
 from autopar.compat.fsdp import fold_gradients
-from autopar.compat.pipelining import OVERRIDDEN_METHODS, LeanStage
+from autopar.compat.pipelining import IS_OLD_PIPELINING, OVERRIDDEN_METHODS, LeanStage
 from autopar.compat.targets import MissingTargetError
 from autopar.graph.opaque import opaque_ops
 from autopar.graph.recorder import Recorder
@@ -58,7 +58,8 @@ def test_deferred_gradients_are_not_dropped_if_fsdp_renames_its_gathered_paramet
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(ShardingPropagator, "_propagate_tensor_meta_non_cached"), (PipelineStage, "_warmup_backward_result")],
+    [(ShardingPropagator, "_propagate_tensor_meta_non_cached")]
+    + ([] if IS_OLD_PIPELINING else [(PipelineStage, "_warmup_backward_result")]),
 )
 def test_a_dry_run_is_refused_if_a_patched_method_is_gone(monkeypatch, owner, name):
     remove(monkeypatch, owner, name)

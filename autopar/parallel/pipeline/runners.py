@@ -61,7 +61,8 @@ class _Scheduled(nn.Module):
         self.stage.runtime.batch = self.pipeline.batches[self.micro_batch]
         output = self.stage(None if self.stage.info.is_first else hidden)
         if not self.stage.info.is_last:
-            return output.to(self.pipeline.boundary.dtype)
+            # PyTorch 2.11 checks the strides even of dims of size 1, and only a view resets those.
+            return output.to(self.pipeline.boundary.dtype).view(output.shape)
         self.pipeline.losses.append(output.detach())
         return output * self.pipeline.scale
 
