@@ -22,7 +22,11 @@ def sharding_order(tensor: Any) -> list[tuple[int | None, int, int]]:
 
 
 def _parameter_groups(modules: list[Any]) -> Iterator[Any]:
-    return (group for module in modules for group in module._get_fsdp_state()._fsdp_param_groups)
+    for state in (module._get_fsdp_state() for module in modules):
+        if hasattr(state, "_fsdp_param_groups"):
+            yield from state._fsdp_param_groups
+        elif state._fsdp_param_group:  # In PyTorch 2.11, a module has one group at most.
+            yield state._fsdp_param_group
 
 
 def fold_gradients(modules: list[Any]) -> None:

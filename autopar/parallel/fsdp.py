@@ -10,10 +10,10 @@ from torch.distributed.fsdp import (
     FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
-    fully_shard,
 )
 from torch.distributed.tensor import DTensor, Shard
 
+from autopar.compat.integer_shards import fully_shard
 from autopar.models.blocks import join
 from autopar.parallel.pipeline.stages import Stage
 from autopar.plan import residency, sharding
