@@ -165,7 +165,7 @@ class Steps:
 
     def _own_random_state(self) -> Any:
         device = self.mesh.device
-        return torch.random.fork_rng(devices=[] if device.type == "cpu" else [device])
+        return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
     @contextmanager
     def _objective(self, objective: Callable[[Any], Tensor]) -> Iterator[None]:
