@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from autopar.compat.collectives import all_gather_single, reduce_scatter_single
 from autopar.compat.pytorch import scaled_matmul
 from autopar.models import attention
 from autopar.models.attention import Attention, Pattern
@@ -172,8 +173,8 @@ def collective_timings(timer: Timer, per_node: int) -> Iterator[Timing]:
 def _collectives(axis: Axis, whole: Tensor) -> dict[str, Callable[[], Any]]:
     group, part, other = axis.group, torch.zeros_like(whole[:1]), torch.zeros_like(whole)
     works: dict[str, Callable[[], Any]] = {
-        "all_gather": lambda: dist.all_gather_single(whole, part, group=group),
-        "reduce_scatter": lambda: dist.reduce_scatter_single(part, whole, group=group),
+        "all_gather": lambda: all_gather_single(whole, part, group=group),
+        "reduce_scatter": lambda: reduce_scatter_single(part, whole, group=group),
         "all_reduce": lambda: dist.all_reduce(whole, group=group),
         "all_to_all": lambda: dist.all_to_all_single(other, whole, group=group),
     }
