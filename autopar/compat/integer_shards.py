@@ -14,7 +14,7 @@ from autopar.compat.targets import require
 
 
 class _IntegersKept(FSDPParam):
-    """Treats integers as PyTorch does from 2.12 on: they need no gradient, and are gathered without a cast."""
+    """Treats integers as PyTorch does from 2.12 on: they need no gradient, and are not cast."""
 
     def _init_sharded_param(self, *args: Any, **kwargs: Any) -> None:
         # 2.11 first makes the shard a Parameter with the default `requires_grad`, and corrects that later.

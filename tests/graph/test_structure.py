@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from transformers.models.falcon import modeling_falcon
 
 from autopar.graph.cache import graph_of
 from tests.helpers import job, soundness, spec_job, tiny
@@ -17,13 +18,17 @@ GROUPED_FALCON = tiny("falcon", new_decoder_architecture=True, num_attention_hea
 def test_what_the_graph_allows_computes_the_same_model(config):
     small = job(config, training={"precision": "fp32"})
     graph = graph_of(small)
-    assert graph.attention == "autopar"
-    assert graph.unsupported.keys() <= {"ep"}
-    assert all(block.splits for block in graph.blocks)
+    # In Transformers 5.17, Falcon still has attention code of its own, which neither tp nor cp can split.
+    is_own = config["model_type"] == "falcon" and not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS")
+    assert graph.attention == ("sdpa" if is_own else "autopar")
+    assert graph.unsupported.keys() - {"ep"} == ({"cp"} if is_own else set())
+    assert {block.path for block in graph.blocks if not block.splits} == (
+        {"self_attention"} if is_own else set()
+    )
     model = soundness.real_model(small, graph)
     soundness.check_kernels(model, graph)
     assert soundness.check_width_split(model, graph) > 0
-    if not any(block.kind == "mixer" for block in graph.blocks):
+    if not is_own and not any(block.kind == "mixer" for block in graph.blocks):
         soundness.check_token_split(model, graph)
 
 

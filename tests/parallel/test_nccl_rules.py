@@ -19,6 +19,8 @@ from tests.helpers import ROOT, nccl_rules
 from tests.helpers.ranks import cpu_job
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved_1f1b", "interleaved_zero_bubble", "zbv", "dualpipev")
+# How the installed PyTorch posts a lone receive, and the other way.
+POSTED, MISMATCHED = ("batched", "unbatched") if pipelining.IS_OLD_PIPELINING else ("unbatched", "batched")
 
 
 def pipeline(schedule, tied=True):
@@ -45,18 +47,22 @@ def test_each_schedule_keeps_the_rules_at_pp_4(schedule):
     """Each has ranks of its own, so that none finds its communicators opened by another."""
     run_ranks(train_and_evaluate, 4, pipeline(schedule), pipeline(schedule, tied=False))
     (logs,) = nccl_rules.take_logs()
-    assert all(sum(call["call"] == "unbatched" for call in logs[rank]) > 16 for rank in range(4))
+    assert all(sum(call["call"] == POSTED for call in logs[rank]) > 16 for rank in range(4))
     assert nccl_rules.faults_of(logs) == []
 
 
-def send_in_batches(job):
-    with patch.object(pipelining, "_batch_p2p", dist.batch_isend_irecv):
+def send_the_other_way(job):
+    def one_by_one(ops):
+        return [dist.isend(op.tensor, op.peer, op.group) for op in ops]
+
+    send = dist.batch_isend_irecv if MISMATCHED == "batched" else one_by_one
+    with patch.object(pipelining, "_batch_p2p", send):
         train_and_evaluate(job)
 
 
-def test_a_stage_that_batches_its_sends_is_caught():
-    run_ranks(send_in_batches, 4, pipeline("interleaved_1f1b"))
-    expected = "NCCL would hang: a message from rank 0 to rank 1 is sent batched and received unbatched"
+def test_a_stage_that_sends_otherwise_than_the_schedule_receives_is_caught():
+    run_ranks(send_the_other_way, 4, pipeline("interleaved_1f1b"))
+    expected = f"NCCL would hang: a message from rank 0 to rank 1 is sent {MISMATCHED} and received {POSTED}"
     assert expected in nccl_rules.take_faults()
 
 
@@ -68,9 +74,9 @@ def skip_the_opening(job):
 
 def test_tied_ends_that_make_the_first_call_alone_are_caught():
     run_ranks(skip_the_opening, 4, pipeline("gpipe"))
-    assert nccl_rules.take_faults() == [
-        "NCCL would hang: the first call of the group [0, 1, 2, 3] is a batch that only [0, 3] make"
-    ]
+    fault = "NCCL would hang: the first call of the group [0, 1, 2, 3] is a batch that only [0, 3] make"
+    # PyTorch 2.11 opens the communicator itself, with a batch that every stage makes.
+    assert nccl_rules.take_faults() == ([] if pipelining.IS_OLD_PIPELINING else [fault])
 
 
 def swapped_tags(rank, group):
