@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +28,22 @@ def silence_torchao() -> None:
     """Hides the warnings about CUDA kernels that torchao logs when Transformers imports it."""
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def hub_snapshot(hub_id: str, **options: Any) -> str:
+    """Calls `snapshot_download`, and takes the cached snapshot if the hub does not answer.
+
+    huggingface_hub 2 does that by itself. Release 1, which Transformers 5.17 needs, raises if it is given a
+    commit whose list of files it has not cached. Both refuse a snapshot that they know to be incomplete.
+    """
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(hub_id, **options)
+    except Exception:
+        with suppress(Exception):
+            return snapshot_download(hub_id, local_files_only=True, **options)
+        raise
 
 
 def config_of(module: Any) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autopar.compat.hugging_face import DERIVED_FROM_MODEL_CONFIG
+from autopar.compat.hugging_face import DERIVED_FROM_MODEL_CONFIG, hub_snapshot
 from autopar.config.job import RANDOM_WEIGHTS, Job
 from autopar.models.source import ModelSource, hub_refusal, source_of
 
@@ -68,11 +68,9 @@ class Companions:
 
 def download(source: ModelSource, *weights: str) -> Path:
     """Downloads a hub model's config, companion files and these `weights`, and returns their folder."""
-    from huggingface_hub import snapshot_download
-
     try:
         return Path(
-            snapshot_download(
+            hub_snapshot(
                 source.name,
                 revision=source.commit,
                 allow_patterns=["config.json", *weights, *COMPANION_FILES],
