@@ -46,6 +46,13 @@ def hub_snapshot(hub_id: str, **options: Any) -> str:
         raise
 
 
+def auto_image_processor() -> Any:
+    """Returns `AutoImageProcessor`, whose public name in 5.17 demands torchvision even for Pillow."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor
+
+
 def config_of(module: Any) -> Any:
     """Returns the Transformers config from which a module reads its choice of kernels, or None."""
     from transformers import PreTrainedConfig

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
+from autopar.compat.hugging_face import auto_image_processor
 from autopar.config.job import Job
 from autopar.errors import InputError, one_line
 from autopar.graph.cache import digest
@@ -89,7 +90,7 @@ class JobProcessor:
         options = {"revision": revision, "trust_remote_code": False}
         try:
             # With Pillow on every machine, the pixels do not depend on whether torchvision is installed.
-            images = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **options)
+            images = auto_image_processor().from_pretrained(name, backend="pil", **options)
             loaded = type(whole.__name__, (whole,), parts).from_pretrained(  # type: ignore[attr-defined]
                 name, image_processor=images, tokenizer=self._tokenizer, **options
             )
