@@ -40,7 +40,8 @@ class Accumulation:
             for module in modules:
                 module.set_requires_all_reduce(is_last, recurse=False)
                 module.set_reshard_after_backward(is_last or not stays_gathered, recurse=False)
-            losses.append(stage())
+            # On a GPU, FSDP2 of PyTorch 2.11 fails on a call without arguments.
+            losses.append(stage(None))
             losses[-1].backward(scale)
             losses[-1] = losses[-1].detach()
         return losses
