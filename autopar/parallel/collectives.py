@@ -87,17 +87,6 @@ class Axis:
             lambda g: self._all_to_all(g, gather_dim, split_dim),
         )
 
-    def all_to_all_rows(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Exchanges uneven numbers of rows in forward, and returns their gradients in backward.
-
-        This rank sends `sent[r]` rows to rank r, and gets `received[r]` rows from it.
-        """
-        return self._paired(
-            rows,
-            lambda x: self.all_to_all_rows_no_grad(x, sent, received),
-            lambda g: self.all_to_all_rows_no_grad(g, received, sent),
-        )
-
     def all_reduce_no_grad(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """All-reduces outside autograd, and leaves `tensor` as it is."""
         if self.size == 1:
@@ -127,7 +116,7 @@ class Axis:
         return _waiting(work, total)
 
     def all_to_all_rows_no_grad(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Exchanges rows as `all_to_all_rows` does, outside autograd."""
+        """Sends `sent[r]` rows to rank r, and gets `received[r]` rows from it, outside autograd."""
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self.group)
         return arrived
