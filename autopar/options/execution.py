@@ -45,7 +45,7 @@ def offloads_only_optimizer(offload: Any) -> Any:
 OPTIONS = (
     Option(
         key="accelerator.offload",
-        meaning="What to keep in host memory: with optimizer, its states and its update; with true, the "
+        meaning="What to keep in host memory. With `optimizer`, its states and its update; with `true`, the "
         "parameters and gradients too",
         level="layout",
         values=(False, "optimizer", True),
@@ -67,7 +67,7 @@ OPTIONS = (
     ),
     Option(
         key="training.kernels",
-        meaning="With liger, norms, rotary embeddings and gated activations are fused kernels",
+        meaning="With `liger`, norms, rotary embeddings and gated activations are fused kernels",
         level="candidate",
         values=("none", "liger"),
         opt_in=True,
@@ -91,7 +91,8 @@ OPTIONS = (
     ),
     Option(
         key="accelerator.ep_dispatcher",
-        meaning="How tokens reach their experts. deepep and hybridep send a token to each node only once",
+        meaning="How tokens reach their experts. `deepep` and `hybridep` send a token to each node once, "
+        "and not once for each expert there",
         level="candidate",
         values=("alltoall", "deepep", "hybridep"),
         active=lambda ep_size: ep_size > 1,
@@ -100,7 +101,9 @@ OPTIONS = (
     ),
     Option(
         key="accelerator.ep_overlap",
-        meaning="Hide the experts' all-to-alls behind the work of other experts, or of another micro-batch",
+        meaning="Hide the experts' all-to-alls behind work. `megatron` uses another micro-batch's work, and "
+        "so holds one more forward pass. `torch` uses that of the rank's other experts, so it needs an even "
+        "number on each rank, and a schedule that does not defer weight gradients",
         level="candidate",
         values=(False, True),
         active=lambda ep_size: ep_size > 1,
@@ -121,7 +124,8 @@ OPTIONS = (
     ),
     Option(
         key="accelerator.activation_offload",
-        meaning="The share of the layers whose activations wait in host memory; true is all but the last",
+        meaning="The share of the layers whose activations wait in host memory; `true` is all but the last. "
+        "On `megatron` it needs a plan without a pipeline or recomputation",
         level="candidate",
         values=(0.0, 0.25, 0.5, 0.75, 1.0),
         annotation=Annotated[_AnyShare, BeforeValidator(_share, bool | _AnyShare)],
@@ -139,7 +143,8 @@ OPTIONS = (
     ),
     Option(
         key="accelerator.pp_micro_batches",
-        meaning="Micro-batches in one run of the pipeline; 0 is the whole step's",
+        meaning="Micro-batches in one run of the pipeline; 0 is the whole step's. Shorter runs need fewer "
+        "receive buffers, and each has a bubble. `auto` also tries 16, 64 and 256",
         level="candidate",
         values=(0,),
         domain=lambda workload: [0, *(size for size in batch_divisors(workload) if size in _RUN_LENGTHS)],
@@ -150,8 +155,9 @@ OPTIONS = (
     ),
     Option(
         key="accelerator.recompute",
-        meaning="Activation checkpointing: one policy for all layers, or one for each range of layers, "
-        'such as `{"0-7": full}`, counted from 0 and inclusive. Modules are joined by +: layernorm+moe',
+        meaning="Activation checkpointing: `none`, `selective`, `full`, or modules joined by +, such as "
+        '`layernorm+moe`. Layers may differ, as in `{"0-7": full}`, which counts from 0 and includes both '
+        "ends",
         level="layer",
         values=(NONE.name,),
         domain=lambda workload: list(policy_names()),

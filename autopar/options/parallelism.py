@@ -124,7 +124,9 @@ OPTIONS = (
     ),
     Option(
         key="accelerator.cp_method",
-        meaning="How attention sees the whole sequence under cp; by default, the engine's own way",
+        meaning="How attention sees the whole sequence under cp. `ulysses` exchanges heads for tokens, "
+        "`gather_kv` gathers the keys and values, and `hierarchical` is Ulysses within a node and a ring "
+        "across nodes. By default, the engine's own way",
         level="candidate",
         values=("ulysses", "gather_kv", "ring", "hierarchical"),
         active=lambda cp_size: cp_size > 1,

@@ -5,8 +5,9 @@ from autopar.options.option import Option
 OPTIONS = (
     Option(
         key="training.dtypes.master_weights",
-        meaning="The copy of the weights that the optimizer updates. With none, trained weights are stored "
-        "and updated in the compute precision",
+        meaning="The copy of the weights that the optimizer updates. With `none`, trained weights are "
+        "stored and updated in the compute precision. Gradients must then be `bf16` too, and on "
+        "`torchtitan` the moments",
         level="candidate",
         values=("fp32", "none"),
         opt_in=True,
@@ -14,7 +15,8 @@ OPTIONS = (
     ),
     Option(
         key="training.dtypes.gradients",
-        meaning="The format in which gradients are summed and stored",
+        meaning="The format in which gradients are summed and stored. Beside master weights, `torch` sums "
+        "them in this format but stores them in fp32. `torchtitan` reduces them in fp32 either way",
         level="candidate",
         # They have no ranking, since an optimizer that copies bf16 gradients into fp32 may need more memory.
         values=("fp32", "bf16"),
@@ -38,7 +40,8 @@ OPTIONS = (
     ),
     Option(
         key="training.fp8_recipe",
-        meaning="Under precision fp8, how tensors are scaled; by default, the engine's own way",
+        meaning="Under precision fp8, how tensors are scaled. `default` is `delayed` on `megatron`, and by "
+        "row on `torchtitan`. `mxfp8` needs Blackwell",
         level="candidate",
         values=("default", "delayed", "tensorwise", "blockwise", "mxfp8"),
         opt_in=True,
@@ -46,8 +49,9 @@ OPTIONS = (
     ),
     Option(
         key="training.loss_kernel",
-        meaning="How the loss is computed. fused keeps the logits in 16 bits, and chunked never holds "
-        "all of them",
+        meaning="How the loss is computed. `fused` keeps the logits in 16 bits, and `chunked` holds only a "
+        "part of them at a time. The default search space offers the ChunkedLoss override anyway, which "
+        "does the same and changes no numbers",
         level="candidate",
         values=("plain", "fused", "chunked"),
         opt_in=True,
