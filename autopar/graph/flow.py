@@ -44,20 +44,20 @@ def with_flow_blocks(
     flow, blocks = _Flow(path, tracer, traces[0]), list(named)
     for region in flow.regions():
         whole = flow.block_of(region)
-        rivals = [
+        overlapping = [
             block
             for block in blocks
             if not block.members and (whole.holds(block.path) or any(map(block.holds, whole.modules)))
         ]
-        modules = [join(path, module) for block in (whole, *rivals) for module in block.modules]
-        if any(map(is_stated, modules)) or any(block.handler or block.kind == "moe" for block in rivals):
+        modules = [join(path, module) for block in (whole, *overlapping) for module in block.modules]
+        if any(map(is_stated, modules)) or any(block.handler or block.kind == "moe" for block in overlapping):
             continue
-        same = next((block for block in rivals if block.path == whole.path and not whole.members), None)
+        same = next((block for block in overlapping if block.path == whole.path and not whole.members), None)
         if same and same.splits and structure.confirmed(same, path, tracer, traces[0]).splits:
             continue
         found = _first_right(flow.guesses(region, whole), path, tracer, traces)
-        if found or rivals or whole.kind == "attention":
-            blocks = [block for block in blocks if block not in rivals] + [found or whole]
+        if found or overlapping or whole.kind == "attention":
+            blocks = [block for block in blocks if block not in overlapping] + [found or whole]
     return blocks
 
 

@@ -6,7 +6,7 @@ from math import prod
 
 from autopar.graph.recorder import Value
 from autopar.graph.records import SideInput
-from autopar.graph.tracing import Trace
+from autopar.graph.tracing import Trace, Tracer, parameter_storages
 
 _RANDOM_OPS = {"rand", "rand_like", "randn", "randn_like", "randint", "bernoulli", "normal", "uniform"}
 
@@ -43,13 +43,16 @@ def learned_context(trace: Trace, parameters: Container[int]) -> set[int]:
     return learned
 
 
-def carried_inputs(traces: list[Trace], parameters: Container[int]) -> dict[int, Value]:
+def carried_inputs(tracer: Tracer, traces: list[Trace]) -> dict[int, Value]:
     """Return the first layer's learned arguments that a pipeline can send along, by their place.
 
     A stage overwrites its own copy with what it receives, so each must be a whole tensor with one entry of a
-    fixed size for each row.
+    fixed size for each row. A model of token ids has none.
     """
-    learned, calls = learned_context(traces[0], parameters), [t.layer_calls[0].inputs for t in traces]
+    if not tracer.inputs_fn:
+        return {}
+    learned = learned_context(traces[0], parameter_storages(tracer.model))
+    calls = [trace.layer_calls[0].inputs for trace in traces]
     return {
         place: values[0]
         for place, values in enumerate(zip(*(inputs[1:] for inputs in calls), strict=False))

@@ -141,12 +141,32 @@ def token_unsupported(
     unsupported: dict[str, str] = {}
     by_path = {join(layer, block.path): block for layer, own in blocks.items() for block in own}
 
-    def block_at(scope: str) -> tuple[str, Block | None]:
-        return next(((path, block) for path, block in by_path.items() if is_within(scope, path)), ("", None))
+    _refuse_token_mixers(unsupported, trace, longer, by_path, blocks.keys(), exempt, is_own)
+    _refuse_stray_attention(unsupported, trace, by_path, is_own)
+    _refuse_odd_inputs(unsupported, trace, by_path, exempt)
+    for layer, own in blocks.items():
+        if _reads_other_token_inputs(trace, layer, tuple(join(layer, block.path) for block in own)):
+            unsupported.setdefault("sequence_parallel", f"{layer} reads inputs by token outside its blocks")
+    return unsupported
 
+
+def _block_at(by_path: dict[str, Block], scope: str) -> tuple[str, Block | None]:
+    return next(((path, block) for path, block in by_path.items() if is_within(scope, path)), ("", None))
+
+
+def _refuse_token_mixers(
+    unsupported: dict[str, str],
+    trace: Trace,
+    longer: Trace,
+    by_path: dict[str, Block],
+    layers: Collection[str],
+    exempt: Collection[str],
+    is_own: bool,
+) -> None:
+    """Rule out each axis that would give an op which works along the sequence only a part of it."""
     against_cp = set(token_mixers(trace, longer, is_own, replaces_reads=True))
     for event in token_mixers(trace, longer, is_own):
-        path, block = block_at(event.scope)
+        path, block = _block_at(by_path, event.scope)
         if path in exempt or (block and block.experts_path and event.scope == join(path, block.experts_path)):
             continue
         reason = f"{event.scope or 'its forward'} works along the sequence ({event.op})"
@@ -154,16 +174,28 @@ def token_unsupported(
             unsupported.setdefault("cp", reason)
         if block and block.kind == "moe":
             unsupported.setdefault("ep", reason)
-        if block is None and event.part in blocks:
+        if block is None and event.part in layers:
             unsupported.setdefault("sequence_parallel", reason)
+
+
+def _refuse_stray_attention(
+    unsupported: dict[str, str], trace: Trace, by_path: dict[str, Block], is_own: bool
+) -> None:
+    """Rule out splitting tokens where attention is no block of its own, or a user's is not causal."""
     for event in trace.recorder.events:
-        path, block = block_at(event.scope) if event.op == "attention" else (event.scope, None)
+        path, block = _block_at(by_path, event.scope) if event.op == "attention" else (event.scope, None)
         if path != event.scope and not (is_own and block and block.heads):
             where = "outside any block that autopar can make out" if is_own else "inside another block"
             unsupported.setdefault("cp", f"{event.scope} attends {where}")
             unsupported.setdefault("sequence_parallel", unsupported["cp"])
         if is_own and event.op == "attention" and not (event.core and event.core.causal and block):
             unsupported.setdefault("cp", f"the attention of {event.scope or 'its forward'} is not causal")
+
+
+def _refuse_odd_inputs(
+    unsupported: dict[str, str], trace: Trace, by_path: dict[str, Block], exempt: Collection[str]
+) -> None:
+    """Rule out the axes whose collectives need a block to be a module that takes just the hidden state."""
     for path, block in by_path.items():
         call = trace.calls.get(path)
         if block.members:
@@ -180,10 +212,6 @@ def token_unsupported(
             )
         if block.kind == "mixer" and _reads_other_token_inputs(trace, path):
             unsupported.setdefault("cp", f"{path} reads positions that cp does not gather")
-    for layer, own in blocks.items():
-        if _reads_other_token_inputs(trace, layer, tuple(join(layer, block.path) for block in own)):
-            unsupported.setdefault("sequence_parallel", f"{layer} reads inputs by token outside its blocks")
-    return unsupported
 
 
 def _reads_other_token_inputs(trace: Trace, path: str, outside: tuple[str, ...] = ()) -> bool:
