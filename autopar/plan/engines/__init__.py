@@ -3,7 +3,8 @@
 from autopar.plan.engines.base import Engine
 from autopar.plan.engines.deepspeed import DeepSpeed
 from autopar.plan.engines.megatron import Megatron
-from autopar.plan.engines.pytorch import Torch, Torchtitan
+from autopar.plan.engines.pytorch import Torch
+from autopar.plan.engines.torchtitan import Torchtitan
 from autopar.plan.engines.transformers import Transformers
 
 ENGINES: dict[str, Engine] = {
