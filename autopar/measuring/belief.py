@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from autopar.config.job import Job
-from autopar.cost.calibration.fitting import Fit, prices_under, time_priors
+from autopar.cost.calibration.fitting import prices_under, time_priors
+from autopar.cost.calibration.least_squares import factors_of
 from autopar.cost.terms import Pricer
 from autopar.cost.uncertainty.evidence import NORMAL
 from autopar.hardware.calibration import with_factors
@@ -69,7 +70,7 @@ def log_time_and_slopes(job: Job) -> tuple[float, np.ndarray]:
     plan, priors = plan_of(workload), time_priors(workload.hardware)
     steps = _NUDGE * np.eye(len(priors))
     trials = np.vstack([np.zeros(len(priors)), steps, -steps])
-    factors = Fit(priors, lambda row, factors: np.zeros(0), []).columns(trials)
+    factors = factors_of(priors, trials)
     pricer = Pricer(workload, plan.recompute, with_factors(workload.hardware, factors))
     found = np.log(prices_under(pricer, plan, len(trials), of_memory=False))
     raised, lowered = np.split(found[1:], 2)
