@@ -12,7 +12,8 @@ from autopar.cost.candidates import Candidates
 from autopar.cost.memory.states import states
 from autopar.cost.terms import Pricer
 from autopar.hardware.figures import GIB
-from autopar.plan.plan import AXES, Plan
+from autopar.models.spec import AXES
+from autopar.plan.plan import Plan
 from autopar.plan.workload import Workload
 
 # Llama 3's file system sustained 2 TB/s for 16,384 GPUs ("The Llama 3 Herd of Models", section 3.3.1).

@@ -75,6 +75,11 @@ def with_values(job: Job, values: Mapping[str, Any]) -> Job:
     return _finish(tree, folder_of(job), file_name_of(job), "job")
 
 
+def with_full_rows(job: Job) -> Job:
+    """Return the job without its data, so that every row is priced and run at `training.seq_len`."""
+    return with_values(job, {"data": {"packing": job.data.packing}})
+
+
 def job_text(job: Job, path: Path) -> str:
     """Return the job as YAML to be saved at `path`, with its paths made relative to that file."""
     folder = path.absolute().parent

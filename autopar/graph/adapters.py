@@ -8,6 +8,7 @@ from typing import Any
 
 from autopar.config.job import LoraSection
 from autopar.graph.records import (
+    ONE,
     STREAM,
     WHOLE,
     Curve,
@@ -21,8 +22,6 @@ from autopar.graph.records import (
 )
 from autopar.models.blocks import Block, Split, join, relative
 from autopar.models.lora import DOWN, UP
-
-_ONE: Curve = (1.0, 0.0, 0.0, 0.0)
 
 
 def with_adapters(graph: ModelGraph, weights: list[str], lora: LoraSection) -> ModelGraph:
@@ -151,8 +150,8 @@ def _adapter_ops(
             op.block,
             up_sharding,
             "adapter",
-            kernels=_scaled(_ONE, 2),
-            backward_kernels=_scaled(_ONE, 2),
+            kernels=_scaled(ONE, 2),
+            backward_kernels=_scaled(ONE, 2),
             **passes,
         ),
     ]
@@ -164,7 +163,7 @@ def _dropout(op: Op, matmul: Matmul, element_bytes: int) -> tuple[Op, Saved]:
     sharding = op.sharding if matmul.splits_inner else STREAM if op.block is None else WHOLE
     kept = _scaled(elements, element_bytes + 1)
     # The mask is written and read. A copy, the masking and the scaling each read and write the input.
-    moved, kernels = _scaled(elements, 6 * element_bytes + 2), _scaled(_ONE, 4)
+    moved, kernels = _scaled(elements, 6 * element_bytes + 2), _scaled(ONE, 4)
     return (
         Op(
             name,

@@ -6,7 +6,17 @@ from typing import Any
 
 from autopar.config.job import OpCount
 from autopar.errors import InputError, suggest
-from autopar.graph.records import STREAM, ZERO, Curve, LayerType, Matmul, ModelGraph, Op, Parameter, Saved
+from autopar.graph.records import (
+    ONE,
+    STREAM,
+    Curve,
+    LayerType,
+    Matmul,
+    ModelGraph,
+    Op,
+    Parameter,
+    Saved,
+)
 from autopar.models.rules import rules
 
 
@@ -32,6 +42,7 @@ def with_op_counts(graph: ModelGraph, counts: tuple[OpCount, ...]) -> ModelGraph
 
 
 def is_matched(name: str, pattern: str) -> bool:
+    """Whether a glob matches the dotted name, or a module that holds it."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
@@ -54,7 +65,6 @@ def _declare(layer_type: LayerType, count: OpCount) -> LayerType:
             if count.bytes_per_token is None
             else count.bytes_per_token
         )
-        one_kernel = (1.0, 0.0, 0.0, 0.0)
         declared = Op(
             count.match,
             "declared",
@@ -64,8 +74,8 @@ def _declare(layer_type: LayerType, count: OpCount) -> LayerType:
             backward_flops=per_token(2 * flops),
             bytes=per_token(moved),
             backward_bytes=per_token(2 * moved),
-            kernels=one_kernel,
-            backward_kernels=one_kernel,
+            kernels=ONE,
+            backward_kernels=ONE,
         )
         ops = (*(op for op in ops if op not in inside), declared)
     if count.saved_bytes_per_token is not None:
@@ -97,7 +107,7 @@ def with_mtp_layers(graph: ModelGraph, *configs: dict[str, Any]) -> ModelGraph:
         STREAM,
         flops=per_token(4.0 * width * width),
         output_bytes=per_token(width * graph.element_bytes),
-        kernels=(1.0, *ZERO[1:]),
+        kernels=ONE,
         matmul=Matmul("eh_proj.weight", 2 * width, width),
     )
     inputs = per_token(4 * width * graph.element_bytes)  # of two norms, and of the projection

@@ -1,9 +1,9 @@
 """Which parameters `optimizer.no_decay` spares from weight decay."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 from autopar.errors import InputError, suggest
+from autopar.graph.declared import is_matched
 from autopar.graph.records import ModelGraph, Parameter
 from autopar.models.blocks import join
 
@@ -57,4 +57,4 @@ def _selects(entry: str, name: str, parameter: Parameter) -> bool:
             return leaf == "bias" or leaf.endswith("_bias")
         case "embedding":
             return parameter.role == "embedding"
-    return fnmatchcase(name, entry) or fnmatchcase(name, f"{entry}.*")
+    return is_matched(name, entry)

@@ -9,6 +9,7 @@ from autopar.models.blocks import Block, PositionRead, Split, sharded_dim
 # A figure for a micro-batch of b sequences of s tokens: c0 + c1 s + c2 b s + c3 b s^2.
 Curve = tuple[float, float, float, float]
 ZERO: Curve = (0.0, 0.0, 0.0, 0.0)
+ONE: Curve = (1.0, 0.0, 0.0, 0.0)
 
 # The activation shardings. Each says which axes split a tensor or an op (see plan/sharding.py).
 STREAM = "stream"  # The residual stream: split by cp, and by tp under sequence parallelism.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from autopar.graph.records import SPLIT, Curve, LayerType, Op
+from autopar.graph.records import ONE, SPLIT, Curve, LayerType, Op
 from autopar.models.anatomy import is_linear
 from autopar.models.blocks import Block, is_within, join, relative
 from autopar.modules import families
@@ -56,9 +56,8 @@ def _fused(ops: list[Op], names: list[str], element_bytes: int) -> list[Op]:
     totals = {name: _summed([getattr(op, name) for op in parts]) for name in ("flops", "output_bytes")}
     matmul = replace(first, sharding=sharding, matmul=replace(first.matmul, outer=outer), **totals)  # type: ignore[arg-type]
     weights: Curve = (2.0 * first.matmul.inner * outer * element_bytes, 0.0, 0.0, 0.0)
-    one: Curve = (1.0, 0.0, 0.0, 0.0)
     joining = Op(
-        first.name, "elementwise", first.block, sharding, bytes=weights, kernels=one, backward_kernels=one
+        first.name, "elementwise", first.block, sharding, bytes=weights, kernels=ONE, backward_kernels=ONE
     )
     joining = replace(joining, backward_bytes=_summed([weights, *[totals["output_bytes"]] * 2]))
     return [new for op in ops for new in ((joining, matmul) if op is first else () if op in parts else (op,))]

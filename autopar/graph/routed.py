@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import isclose
 
 from autopar.graph.declared import per_token
-from autopar.graph.records import SPLIT, ZERO, Curve, LayerType, Matmul, ModelGraph, Op, Saved
+from autopar.graph.records import ONE, SPLIT, ZERO, Curve, LayerType, Matmul, ModelGraph, Op, Saved
 from autopar.models.blocks import Block
 
 
@@ -51,7 +51,7 @@ def _routed(layer_type: LayerType, block: Block, hidden_size: int, element_bytes
                 routed=True,
                 flops=per_routed_token(2 * inner * outer),
                 output_bytes=per_routed_token(outer * element_bytes),
-                kernels=(1.0, *ZERO[1:]),
+                kernels=ONE,
                 matmul=Matmul(matrix.name, inner, outer, splits_inner=is_last),
             )
         )

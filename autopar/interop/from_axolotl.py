@@ -12,7 +12,7 @@ from autopar.interop.draft import Draft
 from autopar.interop.fields import Fields, refusal, stated, yaml_fields
 from autopar.interop.from_axolotl_data import read_data
 from autopar.interop.from_axolotl_layout import read_layout
-from autopar.interop.target import WSD_DECAY_SHARE
+from autopar.plan.optimizers import WSD_DECAY_SHARE
 
 NAME = "axolotl"
 TRAINER_MODULE = "autopar_token_weights"  # An export names it, to average the loss as autopar does.

@@ -7,7 +7,7 @@ from autopar.interop.decay import NORMS_AND_BIASES
 from autopar.interop.draft import Draft
 from autopar.interop.fields import stated
 from autopar.interop.megatron_arguments import Arguments
-from autopar.interop.target import WSD_DECAY_SHARE
+from autopar.plan.optimizers import WSD_DECAY_SHARE
 
 # Each float8 recipe, with the format that goes with it. Scales by block have range enough for e4m3 gradients.
 FP8_FORMATS = {"delayed": "hybrid", "tensorwise": "hybrid", "blockwise": "e4m3", "mxfp8": "e4m3"}

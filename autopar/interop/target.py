@@ -13,7 +13,6 @@ from autopar.plan.plan import Plan
 from autopar.plan.workload import Workload
 
 CLUSTER_COMMENT = "Cluster (autopar job format 1): "
-WSD_DECAY_SHARE = 0.2  # as autopar's own trainer decays
 NO_CLIPPING = 1e9  # A limit that no gradient norm reaches, for a trainer that always clips.
 
 

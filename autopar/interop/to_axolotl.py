@@ -12,11 +12,12 @@ from autopar.interop.from_axolotl import TRAINER_MODULE
 from autopar.interop.from_axolotl_layout import LIGER_LAYERS, LIGER_PLUGIN
 from autopar.interop.rows import written_rows
 from autopar.interop.run_settings import output_folder, weights_of
-from autopar.interop.target import WSD_DECAY_SHARE, Export
+from autopar.interop.target import Export
 from autopar.interop.trainer_script import AXOLOTL_TRAINER
 from autopar.models.source import TYPE_PREFIX, presets
 from autopar.options.execution import offloads_parameters
 from autopar.plan.engines.transformers import has_liger
+from autopar.plan.optimizers import WSD_DECAY_SHARE
 
 VERSION = "axolotl 0.19"
 ENGINE = "transformers"

@@ -6,8 +6,9 @@ from typing import Any
 from autopar.interop.decay import spared_by_megatron
 from autopar.interop.megatron_launch import Arguments, script
 from autopar.interop.rope import beyond_megatron
-from autopar.interop.target import WSD_DECAY_SHARE, Export
+from autopar.interop.target import Export
 from autopar.options.module_policies import modules_in
+from autopar.plan.optimizers import WSD_DECAY_SHARE
 from autopar.plan.residency import offloaded_layers
 from autopar.plan.sharding import ulysses_ranks
 

@@ -9,8 +9,9 @@ from autopar.interop.from_torchtitan import SCHEDULES, flavors
 from autopar.interop.python_source import Code, call
 from autopar.interop.rope import beyond_torchtitan
 from autopar.interop.shapes import base_config, shape_in
-from autopar.interop.target import NO_CLIPPING, WSD_DECAY_SHARE, Export
+from autopar.interop.target import NO_CLIPPING, Export
 from autopar.interop.torchtitan_launch import launch_of
+from autopar.plan.optimizers import WSD_DECAY_SHARE
 
 VERSION = "torchtitan 0.3.0"
 ENGINE = "torchtitan"

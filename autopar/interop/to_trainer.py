@@ -13,9 +13,10 @@ from autopar.interop.fields import stated
 from autopar.interop.python_source import Code, call, literal
 from autopar.interop.rows import written_rows
 from autopar.interop.run_settings import UnreadableDataError, output_folder, tokenizer_of, weights_of
-from autopar.interop.target import WSD_DECAY_SHARE, Export
+from autopar.interop.target import Export
 from autopar.options.execution import offloads_parameters
 from autopar.plan.engines.transformers import has_liger
+from autopar.plan.optimizers import WSD_DECAY_SHARE
 
 _DTYPES = {"fp32": Code("torch.float32"), "bf16": Code("torch.bfloat16"), "fp16": Code("torch.float16")}
 _LIGER_LAYERS = ("rope", "rms_norm", "layer_norm", "swiglu", "geglu")

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from autopar.config.job import Job
-from autopar.config.loading import with_values
+from autopar.config.loading import with_full_rows, with_values
 from autopar.errors import InputError, NoPlanFitsError
 from autopar.hardware.calibration import Calibration
 from autopar.measuring.belief import Belief
 from autopar.plan.workload import workload_of
 from autopar.search.describing import describe_plan
+from autopar.search.measurement import Measurement
 from autopar.search.study.learning import LearnedWarning
-from autopar.search.study.measurements import MeasuredPlan, Measurement, plan_key
+from autopar.search.study.measurements import MeasuredPlan, plan_key
 from autopar.search.study.running import search
 from autopar.search.study.storage import IN_MEMORY, database_errors
 from autopar.search.study.stored import StoredStudy
@@ -91,7 +92,7 @@ def measure(
         tell(f"Running {describe_plan(due)}")
         # Where the data's lengths are unknown here, the price is of full rows, and so must the run be.
         lengths = workload_of(due).lengths
-        measurement = run(due if lengths else with_values(due, {"data": {"packing": due.data.packing}}))
+        measurement = run(due if lengths else with_full_rows(due))
         measurement = replace(measurement, lengths=lengths.fingerprint if lengths else None)
         with database_errors(storage):
             stored.measurements.add(due, measurement)

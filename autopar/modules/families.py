@@ -11,6 +11,8 @@ EXPERTS = "autopar.modules.Experts"
 CHUNKED_LOSS = "autopar.modules.ChunkedLoss"
 FUSED = "autopar.modules.FusedProjections"
 
+FLOAT8_ALIGNMENT = 16  # cuBLAS multiplies float8 matrices only if their dimensions are multiples of this.
+
 
 @dataclass(frozen=True)
 class Selector:

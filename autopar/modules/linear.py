@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from autopar.errors import InputError
 from autopar.models.anatomy import output_dim
+from autopar.modules.families import FLOAT8_ALIGNMENT
 
 # The largest value, and for a float the bits of its mantissa and its least exponent.
 _FORMATS: dict[str, tuple[float, tuple[int, int] | None]] = {
@@ -20,7 +21,6 @@ _FORMATS: dict[str, tuple[float, tuple[int, int] | None]] = {
     "int4": (7.0, None),
 }
 _FLOAT8_CAPABILITY = (8, 9)
-FLOAT8_ALIGNMENT = 16  # of both widths, for the kernels
 
 
 class LowPrecisionLinear(nn.Module):

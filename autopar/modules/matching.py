@@ -15,8 +15,8 @@ from autopar.models.localize import read_attr
 from autopar.models.rules import rules
 from autopar.modules import families
 from autopar.modules.entries import Entries, NoMatchError, effects_of, replacement_of
+from autopar.modules.families import FLOAT8_ALIGNMENT
 from autopar.modules.fused import fusable_names
-from autopar.modules.linear import FLOAT8_ALIGNMENT
 from autopar.modules.targets import ReplacementTarget
 from autopar.modules.wrapping import find_inner
 

@@ -4,6 +4,8 @@ from autopar.config.job import OptimizerSection
 from autopar.graph.records import Parameter
 
 NEWTON_SCHULZ_STEPS = 5
+# The share of the steps over which `wsd` decays. More gains little (Hägele et al., arXiv:2405.18392).
+WSD_DECAY_SHARE = 0.2
 
 
 def is_muon_matrix(parameter: Parameter, section: str) -> bool:

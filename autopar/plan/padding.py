@@ -8,11 +8,11 @@ from typing import Any
 from autopar.config.job import Job
 from autopar.config.overrides import TARGET_KEY
 from autopar.models.source import source_of
-from autopar.modules.families import CHUNKED_LOSS
+from autopar.modules.families import CHUNKED_LOSS, FLOAT8_ALIGNMENT
 
 # Tensor cores are fastest on multiples of 8. Scaled matmuls need multiples of 16 on each rank, and the
 # block-scaled formats that an override may bring need multiples of 32.
-_ALIGNMENT, _FP8_ALIGNMENT, _OVERRIDE_ALIGNMENT = 8, 16, 32
+_ALIGNMENT, _OVERRIDE_ALIGNMENT = 8, 32
 _COARSE_LENGTHS_PER_DOUBLING, _LEAST_COARSE_STEP = 4, 16
 _ENGINES_WITH_FULL_ROWS = ("megatron", "torchtitan")
 _ROPE_BY_LENGTH = ("dynamic", "longrope", "su")
@@ -33,7 +33,7 @@ class Padding:
         replacements = {
             (entry.to_dict().get("replace_module") or {}).get(TARGET_KEY) for entry in job.plan_overrides
         }
-        on_each_rank = _FP8_ALIGNMENT if job.training.precision == "fp8" else 2
+        on_each_rank = FLOAT8_ALIGNMENT if job.training.precision == "fp8" else 2
         if replacements - {None, CHUNKED_LOSS}:
             on_each_rank = _OVERRIDE_ALIGNMENT
         return cls(job.training.seq_len, math.lcm(_ALIGNMENT, on_each_rank * tp_size * cp_size), is_coarse)

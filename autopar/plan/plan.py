@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import field, make_dataclass
 from typing import TYPE_CHECKING, Any
 
+from autopar.models.spec import AXES
 from autopar.options import registered_options
 from autopar.options.recompute import NONE, as_ranges
 from autopar.plan.schedules import Schedule
 
-AXES = ("dp", "tp", "cp", "ep", "pp")
 PLAN_KEYS = tuple(option.name for option in registered_options())
 
 

@@ -21,8 +21,9 @@ from autopar.config.job import Job
 from autopar.config.loading import with_values
 from autopar.errors import AutoparError, InputError, one_line
 from autopar.plan.workload import workload_of
+from autopar.search.measurement import Measurement
 from autopar.search.study.family import Family, base_name
-from autopar.search.study.measurements import Measurement, Measurements
+from autopar.search.study.measurements import Measurements
 from autopar.search.study.problem import check_same_problem, default_name, identity
 from autopar.search.study.storage import (
     DEFAULT_FOLDER,

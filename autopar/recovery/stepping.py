@@ -21,7 +21,7 @@ from autopar.recovery.history import GivenUp, History
 from autopar.recovery.recording import StudyRecorder, without_secrets
 from autopar.recovery.safer import StepDown
 from autopar.search.describing import describe_plan
-from autopar.search.study.measurements import Measurement
+from autopar.search.measurement import Measurement
 from autopar.training.feedback import say, warn
 from autopar.training.output import last_saved_step, output_folder
 

@@ -13,8 +13,9 @@ from autopar.plan.workload import workload_of
 from autopar.report.diagnosis import difference, spelled, with_same_parts
 from autopar.report.terminal import say, show_table
 from autopar.search.describing import describe_plan
+from autopar.search.measurement import Measurement
 from autopar.search.result import RankedPlan, without_plan
-from autopar.search.study.measurements import Measurement, plan_key
+from autopar.search.study.measurements import plan_key
 from autopar.search.study.stored import StoredStudy, stored_plan
 
 

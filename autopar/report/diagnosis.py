@@ -11,6 +11,7 @@ from autopar.cost.estimate import Estimate
 from autopar.cost.placed import Placed
 from autopar.cost.terms import Pricer
 from autopar.hardware.figures import GIB
+from autopar.models.spec import AXES
 from autopar.plan.plan import Plan
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload, workload_of
@@ -18,9 +19,8 @@ from autopar.report.placement import nodes_spanned
 
 _NOTABLE_SHARE = 0.1  # of the step; below it, no overhead is called the bottleneck
 _UNEVEN = 1.1  # the slowest rank's work over the mean
-_AXES = ("dp", "tp", "cp", "ep", "pp")
 _OVERHEADS = {
-    **{axis: f"{axis} traffic" for axis in _AXES},
+    **{axis: f"{axis} traffic" for axis in AXES},
     "bubble": "the pipeline's bubble",
     "recompute": "recomputation",
     "offload": "activation traffic to and from the host",
@@ -97,7 +97,7 @@ def _cause(workload: Workload, plan: Plan, part: str) -> str:
     counted = f"{micro_batches} micro-batch{'es' * (micro_batches > 1)}"
     if part == "bubble":
         return f": {plan.pp_schedule} fills and drains {plan.pp_size} ranks for only {counted}"
-    if part not in _AXES:
+    if part not in AXES:
         return ""
     nodes = nodes_spanned(plan, workload.hardware.devices_per_node)[part]
     where = f"with groups that span {nodes} nodes" if nodes > 1 else "although its groups stay within a node"

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from autopar.config.job import Job
-from autopar.config.loading import with_values
+from autopar.config.loading import with_full_rows
 from autopar.cost.calibration.fitting import Run
 from autopar.cost.calibration.run_columns import (
     MEASUREMENTS,
@@ -49,7 +49,7 @@ def metrics_run(job: Job, text: str, path: Path) -> Run:
     peak_gib = max(row.get("peak_memory_gib") or 0 for row in rows) or None
     longest = max(row.get("longest_row") or 0 for row in rows)
     if not longest:  # Such a log is from before micro-batches were padded to their longest row.
-        job = with_values(job, {"data": {"packing": job.data.packing}})
+        job = with_full_rows(job)
     lengths = workload_of(job).lengths
     if lengths is None and any(row.get("tokens") not in (None, tokens) for row in steady):
         raise InputError(

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from autopar.config.job import Job
-from autopar.config.loading import with_values
+from autopar.config.loading import with_full_rows
 from autopar.cost.calibration.fitting import Run
 from autopar.cost.calibration.log_formats import (
     OUT_OF_MEMORY,
@@ -70,7 +70,7 @@ def logged_run(job: Job, text: str, path: Path, log_format: LogFormat | None) ->
             f"{path} is a log of {log_format.engine}, but the job's engine is {job.engine}; "
             f"give the job that was trained, with engine: {log_format.engine}"
         )
-    job = with_values(job, {"data": {"packing": job.data.packing}})  # These trainers fill every row.
+    job = with_full_rows(job)  # These trainers fill every row.
     workload = workload_of(job)
     plan, text = plan_of(workload), plain_text(text)
     _check_capacity(workload, text, path)

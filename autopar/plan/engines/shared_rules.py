@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from autopar.modules.families import FLOAT8_ALIGNMENT
 from autopar.options import Rule
 
 if TYPE_CHECKING:
     from autopar.plan.workload import Workload
-
-_FLOAT8_ALIGNMENT = 16  # cuBLAS multiplies float8 matrices only if their dimensions are multiples of this.
 
 
 def frozen_formats(workload: "Workload", *formats: str) -> Rule:
@@ -62,8 +61,8 @@ def float8_alignment(workload: "Workload") -> Iterator[Rule]:
         for op in layer_type.ops
         if op.matmul and op.matmul.number_format == "fp8" and op.sharding == "split"
     ]
-    if common := int(np.gcd.reduce([0, *(width for width in widths if width % _FLOAT8_ALIGNMENT == 0)])):
+    if common := int(np.gcd.reduce([0, *(width for width in widths if width % FLOAT8_ALIGNMENT == 0)])):
         yield Rule(
-            f"in float8, each tp rank's part of a matrix must be a multiple of {_FLOAT8_ALIGNMENT} wide",
-            lambda tp_size: common % (_FLOAT8_ALIGNMENT * tp_size) == 0,
+            f"in float8, each tp rank's part of a matrix must be a multiple of {FLOAT8_ALIGNMENT} wide",
+            lambda tp_size: common % (FLOAT8_ALIGNMENT * tp_size) == 0,
         )
