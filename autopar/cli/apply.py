@@ -1,12 +1,16 @@
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from autopar.cli.codegen import bundle_beside
 from autopar.cli.options import AsJson, Force, JobPath, Sets, Storage, StudyName, print_json
 from autopar.errors import AutoparError, InputError
+
+if TYPE_CHECKING:
+    from autopar.config.job import Job
+    from autopar.verify.verification import Verification
 
 
 def apply(
@@ -35,19 +39,13 @@ def apply(
     from autopar.launch.slurm import exported_config_path, slurm_script
     from autopar.recovery.chosen import as_asked, with_choices, with_fixed
     from autopar.recovery.recording import with_study
-    from autopar.report.verification import describe_verification
     from autopar.search.describing import describe_plan
     from autopar.search.study.measurements import MeasuredPlan
     from autopar.search.study.stored import stored_plan
-    from autopar.verify.verification import Verification, verify
 
     job = autopar.load_job(path, sets or ())
-    if output.exists() and output.samefile(path):
-        raise InputError(f"-o {output} is the job itself, whose free keys would be lost; name another file")
     config = slurm and exported_config_path(job, slurm)
-    for file in filter(None, (slurm, config)):
-        if file.resolve() in (path.resolve(), output.resolve()):
-            raise InputError(f"--slurm would write {file}, which is the job or the plan; name another file")
+    _check_paths(path, output, slurm, config)
     plan_file = Output(output, "plan", force)
     script_file = Output(slurm, "batch script", force) if slurm else None
     config_file = Output(config, "export", force) if config else None
@@ -66,14 +64,7 @@ def apply(
     exported = config_file and export_job(
         with_values(chosen.job, {"training.output_dir": output_dir}), job.engine
     )
-    result = verify(chosen.job) if verifies else Verification(ok=False, reason="--no-verify was given")
-    if result.mismatches:
-        raise AutoparError(f"{output} was not written. {describe_verification(result)}")
-    if job.engine == "torch":
-        print(describe_verification(result), file=sys.stderr)
-    else:
-        hint = "" if slurm else f"; `autopar export {output} --to {job.engine}` writes its launch"
-        print(f"The plan is unverified, since {job.engine} will run it{hint}", file=sys.stderr)
+    result = _verified(chosen.job, verifies, output, has_script=bool(slurm))
     resolved = with_choices(chosen.job, as_asked(with_fixed(job, sets or ())))
     plan_file.write(job_text(with_study(resolved, job, study, storage), output))
     if config_file and exported:
@@ -91,3 +82,28 @@ def apply(
         print(f"Wrote {output}: {describe_plan(chosen.job)}")
         if written["bundle"]:
             print(f"Its code is in {written['bundle']}")
+
+
+def _check_paths(path: Path, output: Path, slurm: Path | None, config: Path | None) -> None:
+    """Refuse an output that would replace the job or the plan."""
+    if output.exists() and output.samefile(path):
+        raise InputError(f"-o {output} is the job itself, whose free keys would be lost; name another file")
+    for file in filter(None, (slurm, config)):
+        if file.resolve() in (path.resolve(), output.resolve()):
+            raise InputError(f"--slurm would write {file}, which is the job or the plan; name another file")
+
+
+def _verified(job: "Job", verifies: bool, output: Path, has_script: bool) -> "Verification":
+    """Verify the plan if asked, and tell the user how that went. A wrong gradient raises."""
+    from autopar.report.verification import describe_verification
+    from autopar.verify.verification import Verification, verify
+
+    result = verify(job) if verifies else Verification(ok=False, reason="--no-verify was given")
+    if result.mismatches:
+        raise AutoparError(f"{output} was not written. {describe_verification(result)}")
+    if job.engine == "torch":
+        print(describe_verification(result), file=sys.stderr)
+    else:
+        hint = "" if has_script else f"; `autopar export {output} --to {job.engine}` writes its launch"
+        print(f"The plan is unverified, since {job.engine} will run it{hint}", file=sys.stderr)
+    return result

@@ -129,45 +129,19 @@ def _exported_cluster(text: str) -> dict[str, Any]:
 
 
 def _job(draft: Draft, exported: dict[str, Any], folder: Path, sets: list[str]) -> Job:
-    """Settings from which others follow are taken first; `load_job` then applies them all."""
+    """Make a job of the draft. The values of `--set` are applied last, and so win."""
     given = draft.given
-    for key, reason in draft.undecided.items():
-        if key not in given:
-            raise InputError(reason)
-    if _section(given, "optimizer").keys() & {"warmup_steps", "warmup_ratio"}:
-        draft.set_warmup_ratio(0, math.ceil)  # The user's warm-up replaces the file's, in either form.
+    _take_given(draft)
     chosen = given.get("model.pretrained_model_name_or_path", given.get("model.model_name_or_path"))
     if isinstance(chosen, str) and Path(chosen).exists():
         chosen = str(Path(chosen).absolute())
-    for name, value in _section(given, "model.config_overrides").items():
-        if name in COUNTS and value is not None:
-            draft.shape[name] = shape_count(name, f"model.config_overrides.{name}", value)
-    draft.plan |= _section(given, "accelerator")
-    for key, value in draft.plan.items():
-        if callable(value) and f"accelerator.{key}" in given:  # The user has left it open.
-            draft.plan[key] = None
     others = prod(count_of(key, draft.plan.get(key) or 1) for key in ("tp_size", "cp_size", "pp_size"))
     cluster = _cluster(draft, exported, _section(given, "cluster"), others)
     dp_size = max(validate(ClusterSection, cluster, "cluster").devices // others, 1)
     model = model_section(draft, folder, chosen) | draft.model
-    training = stated(**draft.training)
-    if draft.replica_batch and "global_batch_size" not in training:
-        own_dp_size = max(draft.devices // others, 1) if draft.devices else dp_size
-        training["global_batch_size"] = draft.replica_batch * own_dp_size
-    for key in ("seq_len", "global_batch_size"):
-        if key not in training and f"training.{key}" not in given:
-            raise InputError(f"it does not state {key}; add --set training.{key}=N")
+    training = _training(draft, dp_size, others)
     _settle_by_layer(draft, model)
-    plan = {"dp_size": dp_size} | stated(**draft.plan)
-    run_batch = dp_size * training.get("micro_batch_size", 1) * (draft.run_length or 0)
-    if run_batch and run_batch < count_of("the batch", given.get(_BATCH) or training["global_batch_size"]):
-        plan.setdefault("pp_micro_batches", draft.run_length)
-    if draft.copies and "dp_shard_size" not in plan:
-        if dp_size % draft.copies:
-            raise InputError(
-                f"its {draft.copies} copies of the states do not divide dp {dp_size}; set cluster.nodes"
-            )
-        plan["dp_shard_size"] = dp_size // draft.copies if plan.get("zero_stage") else 1
+    plan = _plan(draft, dp_size, training)
     tree = {
         "model": model,
         "cluster": cluster,
@@ -178,10 +152,59 @@ def _job(draft: Draft, exported: dict[str, Any], folder: Path, sets: list[str]) 
         "accelerator": plan,
         "plan_overrides": draft.plan_overrides or None,
     }
-    job = load_job(tree, sets)
+    return _with_memory_cap(_with_trainers_steps(load_job(tree, sets), draft, training), draft)
+
+
+def _take_given(draft: Draft) -> None:
+    """Put into the draft those values of `--set` from which other settings follow."""
+    given = draft.given
+    for key, reason in draft.undecided.items():
+        if key not in given:
+            raise InputError(reason)
+    if _section(given, "optimizer").keys() & {"warmup_steps", "warmup_ratio"}:
+        draft.set_warmup_ratio(0, math.ceil)  # The user's warm-up replaces the file's, in either form.
+    for name, value in _section(given, "model.config_overrides").items():
+        if name in COUNTS and value is not None:
+            draft.shape[name] = shape_count(name, f"model.config_overrides.{name}", value)
+    draft.plan |= _section(given, "accelerator")
+    for key, value in draft.plan.items():
+        if callable(value) and f"accelerator.{key}" in given:  # The user has left it open.
+            draft.plan[key] = None
+
+
+def _training(draft: Draft, dp_size: int, others: int) -> dict[str, Any]:
+    """Return the job's `training` section. `others` is tp x cp x pp."""
+    training = stated(**draft.training)
+    if draft.replica_batch and "global_batch_size" not in training:
+        own_dp_size = max(draft.devices // others, 1) if draft.devices else dp_size
+        training["global_batch_size"] = draft.replica_batch * own_dp_size
+    for key in ("seq_len", "global_batch_size"):
+        if key not in training and f"training.{key}" not in draft.given:
+            raise InputError(f"it does not state {key}; add --set training.{key}=N")
+    return training
+
+
+def _plan(draft: Draft, dp_size: int, training: dict[str, Any]) -> dict[str, Any]:
+    """Return the job's `accelerator` section, with the options that follow from dp."""
+    given = draft.given
+    plan = {"dp_size": dp_size} | stated(**draft.plan)
+    run_batch = dp_size * training.get("micro_batch_size", 1) * (draft.run_length or 0)
+    if run_batch and run_batch < count_of("the batch", given.get(_BATCH) or training["global_batch_size"]):
+        plan.setdefault("pp_micro_batches", draft.run_length)
+    if draft.copies and "dp_shard_size" not in plan:
+        if dp_size % draft.copies:
+            raise InputError(
+                f"its {draft.copies} copies of the states do not divide dp {dp_size}; set cluster.nodes"
+            )
+        plan["dp_shard_size"] = dp_size // draft.copies if plan.get("zero_stage") else 1
+    return plan
+
+
+def _with_trainers_steps(job: Job, draft: Draft, training: dict[str, Any]) -> Job:
+    """Note a number of steps that is only assumed, or else round the warm-up as the file's trainer does."""
     if job.training.epochs:
-        return _with_memory_cap(job, draft)
-    if "steps" not in training | _section(given, "training"):
+        return job
+    if "steps" not in training | _section(draft.given, "training"):
         draft.notes.append(
             f"the file states no number of steps; {job.training.steps:,} are assumed (--set training.steps=N)"
         )
@@ -189,7 +212,7 @@ def _job(draft: Draft, exported: dict[str, Any], folder: Path, sets: list[str]) 
         steps = job.training.steps
         if (own := draft.round_warmup(ratio * steps)) != job.optimizer.warmup_of(steps):
             job = with_values(job, {"optimizer.warmup_ratio": None, "optimizer.warmup_steps": own})
-    return _with_memory_cap(job, draft)
+    return job
 
 
 def _given(sets: list[str]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ from autopar.measuring.routing import Skew
 from autopar.models.images import IMAGE_FAMILIES
 from autopar.parallel.apply import device_type, parallelize
 from autopar.parallel.model import internals_of
-from autopar.plan.workload import workload_of
+from autopar.plan.workload import Workload, workload_of
 from autopar.search.measurement import Measurement
 from autopar.training.memory import PeakMemory
 from autopar.training.state import TrainingState
@@ -68,19 +68,16 @@ def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measu
     memory = PeakMemory(internals.mesh.device)
     times_s, peak_bytes = [], 0.0
     rows = _row_lengths(job, lengths, steps).reshape(WARM_UP_STEPS + steps, model.dp_size, -1)
-    document_tokens = (lengths and lengths.document_tokens) or job.training.seq_len - 1
+    document_tokens = None
+    if is_packed and not internals.blueprint.packing_refusal:
+        longest = job.training.seq_len - 1
+        document_tokens = max(min((lengths and lengths.document_tokens) or longest, longest), 1)
     for step in range(WARM_UP_STEPS + steps):
         if watchdog:
             may_compile = internals.blueprint.plan.compile and (step < WARM_UP_STEPS or lengths is not None)
             watchdog.expect(f"step {step + 1}", is_slow=may_compile)
         batch = (warm_up if step < WARM_UP_STEPS else timed).at(step, model.dp_rank, model.dp_size)
-        places = torch.arange(job.training.seq_len).expand_as(batch["input_ids"])
-        batch["attention_mask"] = (places < torch.from_numpy(rows[step, model.dp_rank])[:, None]).long()
-        if "pixel_values" in batch:  # A row is at least long enough for its images, which come first.
-            is_image = batch[IMAGE_FAMILIES[workload.graph.model_type].token_types_key]
-            batch["attention_mask"] |= is_image.flip(1).cummax(1).values.flip(1)
-        if is_packed and not internals.blueprint.packing_refusal:
-            batch["position_ids"] = places % max(min(document_tokens, job.training.seq_len - 1), 1)
+        _shape_rows(batch, workload, rows[step, model.dp_rank], document_tokens)
         if lengths and internals.blueprint.plan.compile and step >= WARM_UP_STEPS:
             state.take_step(step, batch)  # Compiling for its lengths is no part of a step's time.
             state.largest(0)
@@ -103,6 +100,19 @@ def timed_steps(job: Job, steps: int, watchdog: Watchdog | None = None) -> Measu
         expert_skew=seen or None,
         steps=steps,
     )
+
+
+def _shape_rows(
+    batch: dict[str, torch.Tensor], workload: Workload, lengths: np.ndarray, document_tokens: int | None
+) -> None:
+    """Mask a batch's full rows down to these lengths, and cut packed ones into documents of one size."""
+    places = torch.arange(workload.seq_len).expand_as(batch["input_ids"])
+    batch["attention_mask"] = (places < torch.from_numpy(lengths)[:, None]).long()
+    if "pixel_values" in batch:  # A row is at least long enough for its images, which come first.
+        is_image = batch[IMAGE_FAMILIES[workload.graph.model_type].token_types_key]
+        batch["attention_mask"] |= is_image.flip(1).cummax(1).values.flip(1)
+    if document_tokens:
+        batch["position_ids"] = places % document_tokens
 
 
 def _lengths(job: Job) -> Lengths | None:

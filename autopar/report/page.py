@@ -27,11 +27,11 @@ def render(found: Findings) -> str:
     plan = plan_of(workload)
     timeline, is_cut = charts.timeline(simulate(workload, plan), plan.pp_size)
     winner_key = plan_key(found.winner.job)
-    rivals = [rival for rival in found.best if plan_key(rival.job) != winner_key]
+    runners_up = [each for each in found.best if plan_key(each.job) != winner_key]
     is_baseline = found.baseline is not None and plan_key(found.baseline.job) == winner_key
     baseline = None if is_baseline else found.baseline
-    others = {"the next plan": rivals[0] if rivals else None, "plain FSDP": baseline}
-    ranked = [(str(number), one) for number, one in enumerate([found.winner, *rivals], 1)]
+    others = {"the next plan": runners_up[0] if runners_up else None, "plain FSDP": baseline}
+    ranked = [(str(number), one) for number, one in enumerate([found.winner, *runners_up], 1)]
     ranked += [("FSDP", baseline)] if baseline else []
     labels = charts.rank_labels(plan.pp_size)
     memory = [stage.memory_breakdown_gib for stage in estimate.stages]

@@ -77,7 +77,7 @@ def show_estimate(job: Job, estimate: Estimate) -> None:
 
 
 def describe_chance(chance: float) -> str:
-    """It is rounded down, and never claims certainty."""
+    """Write a chance as a percentage. It is rounded down, and never claims certainty."""
     return f"{min(math.floor(100 * chance + 1e-6), 99)}%"
 
 
@@ -104,6 +104,28 @@ def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
 
 def show_search(job: Job, result: "SearchResult", is_interrupted: bool = False) -> None:
     baseline = result.baseline and result.baseline.estimate.useful_tokens_per_s
+    say(f"Cluster: {hardware_of(job.cluster).describe()}\n")
+    if result.plans:
+        _show_ranking(result, baseline)
+        _show_risk(job, result)
+    for axis, reason in result.unsupported.items():
+        say(f"This model cannot use {axis}: {reason}")
+    for rank, ranked in enumerate(result.plans, 1):
+        if idle := job.cluster.nodes - ranked.job.cluster.nodes:
+            say(f"Plan {rank} leaves {idle} of the {job.cluster.nodes} nodes idle.")
+        if ranked.estimate.host_memory_gib:
+            say(f"Plan {rank} offloads {describe_host_memory(ranked.job, ranked.estimate)}.")
+    if result.plans and not baseline:
+        say("Plain FSDP is not as likely to fit, or cannot divide this batch.")
+    if result.opt_in_gains:
+        say("These options may change the numbers or need more software. Allowing them gains at least:")
+    for found in result.opt_in_gains:
+        say(f"  {found.speedup - 1:>+6.1%}  {' '.join(f'--set {key}=auto' for key in found.values)}")
+    say(f"Study {result.study}: {result.trials:,} trials. {_verdict(result, is_interrupted)}")
+
+
+def _show_ranking(result: "SearchResult", baseline: float | None) -> None:
+    """Show the table of plans, and how each differs from the first. `baseline` is plain FSDP's tokens/s."""
     rows = []
     plans = [plan_of(workload_of(ranked.job)) for ranked in result.plans]
     shared = shared_options(plans)
@@ -134,31 +156,14 @@ def show_search(job: Job, result: "SearchResult", is_interrupted: bool = False) 
                 gain,
             )
         )
-    say(f"Cluster: {hardware_of(job.cluster).describe()}\n")
-    if rows:
-        headers = (">#", ">dp", ">tp", ">cp", ">ep", ">pp", ">mbs", "options", "recompute")
-        show_table((*headers, ">tokens/s", ">MFU", ">GiB", ">fits", ">vs FSDP"), rows)
-        if shared:
-            say(f"\nEvery plan also has {', '.join(shared.values())}.")
-        first, *others = plans
-        say(f"\nPlan 1 is {describe_kind(first)}.")
-        for rank, plan in enumerate(others, 2):
-            say(f"Plan {rank} {describe_difference(plan, first)}.")
-        _show_risk(job, result)
-    for axis, reason in result.unsupported.items():
-        say(f"This model cannot use {axis}: {reason}")
-    for rank, ranked in enumerate(result.plans, 1):
-        if idle := job.cluster.nodes - ranked.job.cluster.nodes:
-            say(f"Plan {rank} leaves {idle} of the {job.cluster.nodes} nodes idle.")
-        if ranked.estimate.host_memory_gib:
-            say(f"Plan {rank} offloads {describe_host_memory(ranked.job, ranked.estimate)}.")
-    if rows and not baseline:
-        say("Plain FSDP is not as likely to fit, or cannot divide this batch.")
-    if result.opt_in_gains:
-        say("These options may change the numbers or need more software. Allowing them gains at least:")
-    for found in result.opt_in_gains:
-        say(f"  {found.speedup - 1:>+6.1%}  {' '.join(f'--set {key}=auto' for key in found.values)}")
-    say(f"Study {result.study}: {result.trials:,} trials. {_verdict(result, is_interrupted)}")
+    headers = (">#", ">dp", ">tp", ">cp", ">ep", ">pp", ">mbs", "options", "recompute")
+    show_table((*headers, ">tokens/s", ">MFU", ">GiB", ">fits", ">vs FSDP"), rows)
+    if shared:
+        say(f"\nEvery plan also has {', '.join(shared.values())}.")
+    first, *others = plans
+    say(f"\nPlan 1 is {describe_kind(first)}.")
+    for rank, plan in enumerate(others, 2):
+        say(f"Plan {rank} {describe_difference(plan, first)}.")
 
 
 def _show_risk(job: Job, result: "SearchResult") -> None:

@@ -75,20 +75,26 @@ def save_adapters(
             f"base_model.model.{key}": _as_saved(tensors[source], base, source)
             for key, source in sources.items()
         }
-        staged = StagedFolder(folder, "adapter", (ADAPTER_FILE,))
-        try:
-            with staged.plain_errors():
-                staged.start()
-                config.target_modules = sorted(targets)  # peft's set has another order in each process.
-                config.save_pretrained(staged.partial)
-                # safetensors' own save_file makes a file that only its owner can read.
-                (staged.partial / ADAPTER_FILE).write_bytes(save(named, {"format": "pt"}))
-                base.companions.write(staged.partial, skeleton)
-                staged.finish()
-        finally:
-            staged.discard()
+        config.target_modules = sorted(targets)  # peft's set has another order in each process.
+        _write_folder(folder, config, named, base, skeleton)
 
     by_first_rank(write)
+
+
+def _write_folder(
+    folder: Path, config: Any, named: dict[str, Tensor], base: Base, skeleton: nn.Module
+) -> None:
+    staged = StagedFolder(folder, "adapter", (ADAPTER_FILE,))
+    try:
+        with staged.plain_errors():
+            staged.start()
+            config.save_pretrained(staged.partial)
+            # safetensors' own save_file makes a file that only its owner can read.
+            (staged.partial / ADAPTER_FILE).write_bytes(save(named, {"format": "pt"}))
+            base.companions.write(staged.partial, skeleton)
+            staged.finish()
+    finally:
+        staged.discard()
 
 
 def _as_saved(tensor: Tensor, base: Base, name: str) -> Tensor:
