@@ -61,7 +61,7 @@ class Change:
 
 
 def best_changes(workload: Workload, plan: Plan, own: Estimate) -> tuple[list[Change], list[Change]]:
-    """Those of ordinary options, and apart from them those of opt-in ones, which are not only about speed."""
+    """Return the most helpful changes of ordinary options, and separately those of opt-in options."""
     opt_in_keys = {option.key for option in registered_options() if option.opt_in}
     changes = list(_changes(workload, plan))
     return (
@@ -127,7 +127,7 @@ def _other_values(workload: Workload, pricer: Pricer, plan: Plan, option: Option
 
 
 def _solved(workload: Workload, pricer: Pricer, plan: Plan, option: Option) -> list[Any]:
-    """An option with a value for each layer has too many to list, so the search's solver chooses one."""
+    """Let the search's solver choose an option that has a value for each layer, and so too many to try."""
     fixed = {name: (value,) for name, value in vars(plan).items() if name not in BY_LAYER}
     choices = fixed | choices_of(with_values(workload.job, plan.job_values() | {option.key: None}))
     try:

@@ -67,7 +67,7 @@ def data_effects(job: Job, estimate: Estimate) -> DataEffects | None:
 
 
 def _packings(workload: Workload, lengths: Lengths) -> Iterator[dict[str, Any]]:
-    """Packed sequences are full, so they may fit only at a shorter length or in a smaller micro-batch."""
+    """Yield ways to turn packing on. Full rows may need a shorter length or a smaller micro-batch."""
     graph = workload.graph
     counts_positions = any(kind.position_reads for kind in (graph.embedding, *graph.layer_types))
     if workload.job.data.packing or "cp" in graph.unsupported or counts_positions:  # These cannot be packed.
@@ -94,7 +94,7 @@ def _shorter(workload: Workload, lengths: Lengths) -> Iterator[dict[str, Any]]:
 
 
 def _tried(workload: Workload, estimate: Estimate, values: dict[str, Any]) -> DataChange | None:
-    """Returns None if the plan is not legal or does not fit after the change."""
+    """Price the same plan after a change. Return None if it is then illegal or does not fit."""
     try:
         changed = workload_of(with_values(workload.job, values))
         found = price(changed, plan_of(changed))

@@ -42,7 +42,7 @@ class Reliability:
     def checkpointing(
         self, size_bytes: float, devices: int, step_time_s: float, steps: float
     ) -> Checkpointing:
-        """For a run of this many steps, with the whole number of steps between checkpoints that is best."""
+        """Choose the best whole number of steps between checkpoints, for a run of this many steps."""
         write_s = size_bytes / 1e9 / (self.storage_gb_per_s or STORAGE_GB_PER_S_PER_DEVICE * devices)
         mtbf_s = self.mtbf_hours * 3600 / devices
         restart_s = self.restart_minutes * 60 + write_s  # Reading is taken to be as fast as writing.
@@ -71,7 +71,7 @@ def best_interval_s(write_s: float, mtbf_s: float) -> float:
 
 
 def goodput(interval_s: float, write_s: float, restart_s: float, mtbf_s: float) -> float:
-    """An interval of training, over the expected time that it takes to finish it and to save it.
+    """Return the share of time that is useful: an interval over the expected time to finish and save it.
 
     That time is MTBF x exp(restart / MTBF) x (exp((interval + write) / MTBF) - 1). It is written with
     negative exponents here, which cannot overflow.

@@ -7,16 +7,18 @@ from autopar.config.job import Job
 COUNTED_NODES = 64  # Beyond this many, the count is doubled until one fits, and then those below are tried.
 MOST_DEVICES = 16_384  # The doubling gives up here.
 _DEFAULT_GROWTH = 8  # The default rows end at this many times the fewest nodes.
-_ROUND_COUNT_BITS = (
-    3  # A round count has at most this many significant bits: 8, 10, 12, 14, 16, 20 and so on.
-)
+# A round count has at most this many significant bits: 8, 10, 12, 14, 16, 20 and so on.
+_ROUND_COUNT_BITS = 3
 _MOST_TRIED = 16  # For a deadline, in either direction. That many round counts span a factor of 16.
 _ONE_DOUBLING = 1 << (_ROUND_COUNT_BITS - 1)  # In round counts.
 DaysOn = Callable[[int], float | None]
 
 
 def fewest_fitting(days_on: DaysOn, job: Job, asked: Sequence[int]) -> int | None:
-    """A count may fit where the next does not, so every count below a fitting one is tried."""
+    """Return the fewest nodes on which a plan fits, or None.
+
+    A count may fit where the next does not, so every count below a fitting one is tried.
+    """
     most = MOST_DEVICES // job.cluster.devices_per_node
     doubled = (1 << power for power in range(most.bit_length()))
     probes = sorted({*range(1, min(COUNTED_NODES, most) + 1), *doubled, job.cluster.nodes, *asked})
@@ -32,21 +34,24 @@ def default_counts(job: Job, fewest: int | None) -> list[int]:
 
 
 def counts_near_deadline(days_on: DaysOn, job: Job, known: Sequence[int], deadline_days: float) -> list[int]:
-    """Of the round counts: the cheapest that meets the deadline, the fewest that do, and the nearest miss.
+    """Return the cheapest and the smallest round count that meet the deadline, and the nearest miss.
 
-    The walk starts where the most efficient of the `known` counts would meet it, if scaling were perfect.
-    A count that suits the batch can be far better than its neighbours, so in either direction the walk goes
-    on for one doubling after the answer has changed.
+    The walk starts where the most efficient of the `known` counts would meet it, if scaling were perfect. A
+    count that suits the batch can be far better than its neighbours, so in either direction the walk goes on
+    for one doubling after the answer has changed.
     """
     node_days = {count: count * days for count in known if (days := days_on(count))}
     if not node_days:
         return []
     most = max(MOST_DEVICES // job.cluster.devices_per_node, *node_days)
     heads, shifts = range(1, 1 << _ROUND_COUNT_BITS), range(most.bit_length())
-    ladder = sorted({head << shift for head in heads for shift in shifts})
-    ladder = [count for count in ladder if min(node_days) <= count <= most]
+    round_counts = sorted({head << shift for head in heads for shift in shifts})
+    round_counts = [count for count in round_counts if min(node_days) <= count <= most]
     ideal = min(node_days.values()) / deadline_days
-    above, below = [count for count in ladder if count >= ideal], [count for count in ladder if count < ideal]
+    above, below = (
+        [count for count in round_counts if count >= ideal],
+        [count for count in round_counts if count < ideal],
+    )
     met: dict[int, float] = {}
     missed: dict[int, float] = {}
     for counts, sought in ((above, met), (below[::-1], missed)):

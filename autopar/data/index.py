@@ -32,16 +32,16 @@ ROWS_VERSION = 2  # rises when a row would give other tokens; the rows of earlie
 
 @dataclass(frozen=True)
 class Summary:
-    stamp: str  # of the source
-    tokenizer: str | None  # its digest, if a row needed it
+    stamp: str  # It changes when the source's rows may have.
+    tokenizer: str | None  # The tokenizer's digest, if a row needed it.
     digest: str  # of the rows
     rows: int
     file_bytes: int
     is_packed: bool
     totals: Totals
     is_dated: bool  # whether the chat template may print the date
-    documents: list[list[int]]  # their number at each length, as a `Census` holds them
-    images: list[list[int]]  # likewise
+    documents: list[list[int]]  # The counts by length, as `Census.documents` holds them.
+    images: list[list[int]]  # As `Census.images` holds them.
     images_stamp: str | None  # of the processor and the image files, if a row has an image
 
 

@@ -54,7 +54,7 @@ class Rendering:
         return [piece for name, piece in self.pieces.items() if name not in self.spans]
 
     def agrees_until(self, other: "Rendering") -> int:
-        """Where this text parts from the other's, after the last piece that both have."""
+        """Find where this text first differs from the other's, after the last piece that both have."""
         shared = [(span[1], self.spans[name][1]) for name, span in other.spans.items() if name in self.spans]
         theirs, place = max(shared, default=(0, 0))
         for character in other.text[theirs:]:

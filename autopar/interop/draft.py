@@ -60,7 +60,7 @@ class Draft:
             return stand_in
 
     def count(self, key: str, *names: str, default: Any = None, least: int = 1) -> Any:
-        """A whole number from which others follow, so that the user's must stand in for an unusable one."""
+        """Read a whole number from which others follow. If the file's is unusable, take that of `--set`."""
         is_given = self.given.get(key) not in (None, "auto")
         stand_in = count_of(key, self.given[key], min(least, 1)) if is_given else default
         return self.read(key, lambda: self.fields.count(*names, default=default, least=least), stand_in)
@@ -122,7 +122,7 @@ class Parser(Protocol):
 
 
 def by_stage(key: str, value: Any, stages: int, least: int) -> list[int]:
-    """MindSpore's lists: one entry for each rank, or a row of them for each virtual stage."""
+    """Read one of MindSpore's lists, which has an entry for each rank, or a row for each virtual stage."""
     rows = value if all(isinstance(row, list) for row in value) else [value]
     counts = [count_of(key, entry, least) for row in rows for entry in row]
     if len(counts) != stages:
@@ -144,7 +144,11 @@ def split_by_offset(key: str, offset: Any, layers: int, mtp_layers: int, stages:
 
 
 def leading(sizes: list[int], full: list[int], selective: list[int]) -> list[str]:
-    """The mode of each layer, where so many of each stage's first layers are recomputed."""
+    """Return each layer's recompute policy.
+
+    A stage's first `full` layers are recomputed in full, and the rest of its first `selective` ones
+    selectively.
+    """
     return [
         "full" if index < whole else "selective" if index < partly else "none"
         for size, whole, partly in zip(sizes, full, selective, strict=True)

@@ -85,7 +85,7 @@ def export_job(job: Job, target: str) -> Exported:
 
 
 def _check_fine_tuning(export: Export, exporter: Exporter, has_epochs: bool) -> None:
-    """For the trainers that train every weight, on data that they read themselves."""
+    """Refuse fine-tuning settings where the trainer trains every weight, on data that it reads itself."""
     job, refuse_if = export.job, export.refuse_if
     refuse_if(job.training.lora, "training.lora", "training.lora=null")
     refuse_if(job.training.freeze, "training.freeze", "training.freeze=[]")
@@ -103,7 +103,7 @@ def _check_fine_tuning(export: Export, exporter: Exporter, has_epochs: bool) -> 
 
 
 def _check_options(export: Export, exporter: Exporter) -> None:
-    """An option that an exporter does not know would be dropped, and the run would not be the one priced."""
+    """Refuse an option that the exporter does not know. Without it, the run is not the one priced."""
     for option in registered_options():
         value, plain = getattr(export.plan, option.name), export.workload.engine.plain(option)
         if option.name not in (*_KNOWN_TO_ALL, *exporter.OPTIONS):

@@ -75,7 +75,7 @@ class Fields:
         return default if value is None else str(value).strip()
 
     def word(self, *keys: str, default: str = "") -> str:
-        """A keyword, whatever its letter case."""
+        """Read a keyword, whatever its letter case."""
         return self.text(*keys, default=default).lower()
 
     def first(self, *keys: str) -> str:
@@ -151,7 +151,7 @@ def layer_count(key: str, value: Any, least: int = 1) -> int:
 
 
 def under(sections: str, names: str) -> list[str]:
-    """Every name in every section; both are separated by spaces."""
+    """Return the dotted key of every name in every section. Both lists are separated by spaces."""
     return [f"{section}.{name}" for section in sections.split() for name in names.split()]
 
 

@@ -66,7 +66,7 @@ class Imported:
 
 
 def import_job(path: Path, sets: Iterable[str] = (), function: str | None = None) -> Imported:
-    """A job whose plan is legal, so that it can be priced."""
+    """Read another trainer's config into a job, and check that its plan is legal and so can be priced."""
     sets = list(sets)
     imported = read_job(path, sets, function)
     try:
@@ -113,7 +113,7 @@ def _text_of(path: Path) -> str:
 
 
 def _as_typed(text: str) -> str:
-    """Without what Windows, or copying from a page, adds: returns, code fences, no-break spaces."""
+    """Remove what Windows or a web page adds: carriage returns, code fences and no-break spaces."""
     text = re.sub(r"(?m)^```\w*$", "", re.sub(r"\r\n?", "\n", text))
     return re.sub(r"(?<=[:=])\xa0", " ", text)
 

@@ -71,7 +71,7 @@ def ffn_width(hidden_size: int, multiplier: float | None, multiple_of: int) -> i
 
 
 def shape_count(name: str, key: str, value: Any) -> int:
-    """Checked here, since a Transformers config builds lists with an entry for each layer."""
+    """Check a count early, since a Transformers config builds lists with an entry for each layer."""
     return (layer_count if name in _LAYER_COUNTS else count_of)(key, value, int(name in _NEEDED))
 
 
@@ -103,7 +103,7 @@ def config_of(model: ModelSection) -> Any:
 
 
 def base_config(name: Any) -> Any:
-    """Without overrides; not to be changed."""
+    """Return the model's config without overrides. Callers must not change it."""
     model = validate(ModelSection, {"pretrained_model_name_or_path": name}, "model")
     return _built_in(name) if name in presets() or name.startswith(TYPE_PREFIX) else config_of(model)
 
@@ -123,13 +123,13 @@ def shape_in(config: Any) -> dict[str, Any]:
 
 
 def rope_in(config: Any) -> dict[str, Any]:
-    """Without `type`, the older name of `rope_type`."""
+    """Return the rotary settings, without `type`, which is the older name of `rope_type`."""
     rope = getattr(config, "rope_parameters", None) or {}
     return {key: value for key, value in rope.items() if key != "type" and value is not None}
 
 
 def model_section(draft: Draft, folder: Path, chosen: str | None) -> dict[str, Any]:
-    """`chosen` is the base that the user named, if any."""
+    """Return the job's `model` section. `chosen` is the base that the user named, if any."""
     from autopar.models.configs import UNDECLARED_FIELDS
 
     if draft.unknown_model and not chosen:

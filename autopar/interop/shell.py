@@ -35,7 +35,7 @@ _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt
 
 
 def _end_of(text: str, start: int, depth: int = 0) -> int:
-    """Just past the quote, escape or expansion that begins at `start`."""
+    """Return the position just past the quote, escape or expansion that begins at `start`."""
     first = text[start]
     if first == "\\":
         return start + 2

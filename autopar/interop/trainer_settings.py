@@ -46,7 +46,7 @@ def check(export: Export) -> None:
 
 
 def _keeps_documents_apart(export: Export) -> bool:
-    """Only attention can, and only where the model makes its mask from the positions."""
+    """Whether packed documents cannot see each other. Attention's mask must follow the positions."""
     from autopar.parallel.blueprint import blueprint_of
 
     tree, sizes = export.job.to_dict(), {"seq_len": export.job.training.seq_len, "global_batch_size": 1}

@@ -62,7 +62,10 @@ def measure(
     storage: str | None = None,
     tell: Callable[[str], None] = lambda text: None,
 ) -> Campaign:
-    """Its only state is the study's measurements, so a campaign that was killed goes on as it would have."""
+    """Run the study's best plans within the budget.
+
+    All state is in the study's measurements, so a campaign that was killed goes on as it would have.
+    """
     if storage == IN_MEMORY:
         raise InputError("--storage memory would lose the measured runs; name a folder or a database")
     started, new_runs = time.monotonic(), 0

@@ -33,7 +33,7 @@ _RECOMPUTES: dict[str, Callable[[Site], bool]] = MODULES | {
 
 @cache
 def checkpoint_policies() -> tuple[Policy, ...]:
-    """One for every set of modules."""
+    """Return engine torch's policy for every set of modules."""
 
     def policy(name: str) -> Policy:
         modules = modules_in(name)

@@ -12,7 +12,7 @@ def _core_attention(site: Site) -> bool:
 
 
 def _layernorm(site: Site) -> bool:
-    """Only a norm that is a module of its own. Transformer Engine fuses the others into the next matmul."""
+    """Select only norms that stand alone. Transformer Engine fuses the others into the next matmul."""
     if site.is_saved_tensor:
         return site.is_block_input and (site.block == "moe" or site.is_latent)
     return site.fusion == "norm" and not site.block
@@ -58,13 +58,13 @@ def name_of(modules: Iterable[str]) -> str:
 
 
 def modules_in(name: str) -> tuple[str, ...]:
-    """Empty for a policy that is not by module."""
+    """Return the modules that a policy's name lists. A policy such as `full` lists none."""
     return tuple(module for module in name.split("+") if module in MODULES)
 
 
 @cache
 def module_policies() -> tuple[Policy, ...]:
-    """One for every set of modules."""
+    """Return Megatron's policy for every set of modules."""
 
     def policy(modules: tuple[str, ...]) -> Policy:
         return Policy(name=name_of(modules), recomputes=lambda site: any(MODULES[m](site) for m in modules))

@@ -65,12 +65,12 @@ class Option:
 
     @property
     def job_type(self) -> Any:
-        """A job gives one value, a list of candidates, or `auto`."""
+        """The type of its key in a job, which takes one value, a list of candidates, or `auto`."""
         is_flag = all(isinstance(value, bool) for value in self.values)
         return choice_of(self.annotation or (Flag if is_flag else Annotated[Literal[self.values], AnyCase]))
 
     def undominated(self, values: Sequence[Any]) -> list[Any]:
-        """These values, without the ranked ones that another of them beats."""
+        """Return these values without those that `ranking` puts behind another of them."""
         best = next((value for value in self.ranking if value in values), None)
         return [value for value in values if value == best or value not in self.ranking]
 
@@ -93,7 +93,7 @@ _is_in_use = False
 
 
 def register_option(option: Option) -> None:
-    """The job's schema is built from the registry on import, so nothing can be added after that."""
+    """Add an option. This must come before `autopar.config` is imported, which builds the job's schema."""
     if _is_in_use:
         raise RuntimeError(f"{option.key} must be registered before autopar.config is imported")
     if option.name in _options:
@@ -107,7 +107,7 @@ def register_option(option: Option) -> None:
 
 
 def registered_options(level: Level | None = None) -> tuple[Option, ...]:
-    """In the order in which the search decides those of one level."""
+    """Return the options, or those of one level, in the order in which the search decides them."""
     global _is_in_use
     _is_in_use = True
     return tuple(option for option in _options.values() if level in (None, option.level))

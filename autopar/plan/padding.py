@@ -29,7 +29,10 @@ class Padding:
 
     @classmethod
     def of(cls, job: Job, tp_size: int = 1, cp_size: int = 1, is_coarse: bool = False) -> "Padding":
-        """For a job that `pads_to_longest_row`. Each cp rank may hold two chunks, which tp splits again."""
+        """Return the padding of a job that `pads_to_longest_row`.
+
+        Each cp rank may hold two chunks of a row, which tp splits again.
+        """
         replacements = {
             (entry.to_dict().get("replace_module") or {}).get(TARGET_KEY) for entry in job.plan_overrides
         }

@@ -29,7 +29,7 @@ class _PlanMethods:
 
     @property
     def axes(self) -> tuple[str, ...]:
-        """Those that it uses."""
+        """The axes whose degree is above 1."""
         return tuple(axis for axis in AXES if getattr(self, f"{axis}_size") > 1)
 
     def changed(self, **values: Any) -> "Plan":
@@ -39,7 +39,7 @@ class _PlanMethods:
         return int(global_batch_size // (self.dp_size * self.micro_batch_size))
 
     def micro_batches_per_run(self, global_batch_size: int) -> int:
-        """In one run of the pipeline, of which a step may have several."""
+        """Count the micro-batches in one run of the pipeline. A step may have several runs."""
         return int(self.pp_micro_batches) or self.micro_batches(global_batch_size)
 
     def layers_in(self, stage: int) -> range:
@@ -47,14 +47,14 @@ class _PlanMethods:
         return range(start, start + self.pp_split[stage])
 
     def describe(self) -> str:
-        """Its degrees, its micro-batch and its recomputation."""
+        """Name the plan's degrees, its micro-batch and its recomputation."""
         words = [f"{axis} {getattr(self, f'{axis}_size')}" for axis in self.axes] or ["one device"]
         return ", ".join(
             [*words, f"micro-batch {self.micro_batch_size}", f"recompute {self.describe_recompute()}"]
         )
 
     def describe_options(self, without: Collection[str] = ()) -> str:
-        """All that `describe` leaves out, except the options named in `without`."""
+        """Name the options that `describe` leaves out, except those in `without`."""
         options = (option for option in registered_options() if option.name not in without)
         return ", ".join(filter(None, (option.describe(self) for option in options)))
 
@@ -65,7 +65,7 @@ class _PlanMethods:
         return " + ".join(f"{self.recompute.count(name)} {name}" for name in names if name != NONE.name)
 
     def stated(self) -> dict[str, Any]:
-        """By name, the essential options, and the others where they are not plain."""
+        """Return the options by name, leaving out each inessential one that has its plain value."""
         return {
             option.name: getattr(self, option.name)
             for option in registered_options()

@@ -1,4 +1,7 @@
-"""What a rank keeps whole, and for how long. `plan` is a Plan, or columns of plans under the same names."""
+"""Facts about a plan's memory that the cost model and the runtime share.
+
+`plan` is a Plan, or columns of plans under the same names.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ LOSS_CHUNK_LOGITS = 1 << 24  # The loss of engine torch upcasts this many logits
 
 
 def format_bytes(name: Array) -> Array:
-    """Of one element, for a value of `training.dtypes`. An int8 state also has its block's scale."""
+    """Return the bytes of one element in a format of `training.dtypes`, with its share of any scale."""
     return np.where(name == "bf16", 2, np.where(name == "int8", 1 + FP32 / INT8_BLOCK, FP32))
 
 
@@ -32,7 +35,7 @@ def pipeline_runs(plan: Any, global_batch_size: int) -> Array:
 
 
 def uses_fsdp(plan: Any, element_bytes: int, offloads: Array = False) -> Array:
-    """On engine torch, FSDP2 is left out where it would neither reduce, cast nor offload."""
+    """Whether engine torch applies FSDP2, which it omits where nothing is reduced, cast or offloaded."""
     return (plan.dp_size * plan.cp_size > 1) | (plan.ep_size > 1) | (element_bytes < FP32) | offloads
 
 
@@ -41,7 +44,10 @@ def keeps_weights_gathered(plan: Any) -> Array:
 
 
 def defers_weight_gradients(plan: Any) -> bool:
-    """A waiting weight gradient holds its product's operands, which would undo what recomputation saves."""
+    """Whether the schedule delays weight gradients, as zero-bubble schedules do.
+
+    It does not under recomputation: a delayed gradient keeps its matmul's operands, which undoes the saving.
+    """
     return bool(plan.schedule.defers_weight_gradients) and set(plan.recompute) == {"none"}
 
 

@@ -1,4 +1,4 @@
-"""From the keys that a job states to one whole plan, and the rules that the plan breaks."""
+"""Completes the keys that a job states into a whole plan, and checks that plan against the rules."""
 
 from collections.abc import Mapping
 from math import prod
@@ -30,7 +30,10 @@ def plan_of(workload: Workload) -> Plan:
 
 
 def resolve(workload: Workload, stated: Mapping[str, Any]) -> Plan:
-    """`stated` has options by name, with values as a job holds them."""
+    """Complete the `stated` options into a plan, or raise if it breaks a rule.
+
+    `stated` has options by name, with values as a job holds them.
+    """
     ones = dict.fromkeys(("tp_size", "cp_size", "ep_size", "pp_size", "micro_batch_size"), 1)
     values: dict[str, Any] = ones | {name: value for name, value in stated.items() if name not in BY_LAYER}
     # An option that the job opts in to must exist on its engine, even where it would have no effect.
@@ -133,7 +136,7 @@ def _device_count_fault(values: dict[str, Any], devices: int, others: int) -> st
 
 
 def _default_schedule(values: dict[str, Any], split: Any) -> None:
-    """The schedule, its stages and a stated split each imply the others."""
+    """Fill in the schedule and the number of virtual stages, each from the other or from a stated split."""
     if split:
         values.setdefault("pp_virtual_stages", max(len(split.layers) // values["pp_size"], 1))
     values.setdefault(

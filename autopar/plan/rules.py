@@ -41,7 +41,10 @@ def rules_of(workload: Workload) -> tuple[Rule, ...]:
 
 
 def broken_by(rule: Rule, values: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The plan's values if they break the rule. An option by layer or stage has only the offending value."""
+    """Return the plan's values if they break the rule, and otherwise None.
+
+    Of an option that has a value for each layer or stage, only the offending value is returned.
+    """
     several = [name for name in rule.keys if name in BY_LAYER]
     for each in product(*(dict.fromkeys(values[name]) for name in several)):
         if not rule.holds(own := {**values, **dict(zip(several, each, strict=True))}):
@@ -297,7 +300,7 @@ RULE_SOURCES: list[Callable[[Workload], Iterator[Rule]]] = [
 
 
 def explain(workload: Workload, rule: Rule, values: Mapping[str, Any], key: str | None = None) -> str:
-    """Names the key, its value, the rule, and the values that would satisfy the rules like it."""
+    """Write a broken rule's message: the key, its value, the rule, and the values that would be legal."""
     if not rule.keys:
         return f"engine is {workload.engine.name}, but {rule.text}."
     key = key or rule.keys[0]

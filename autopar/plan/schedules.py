@@ -8,14 +8,20 @@ import numpy as np
 from autopar.hardware.collectives import Array
 from autopar.options.parallelism import LOOPED, V_SHAPED
 
-# By how much a backward outlasts a forward: as a share of both, and in weight gradients.
+# A backward takes longer than a forward. The first figure is that excess as a share of both passes
+# together, and the second is in units of a weight gradient's time.
 _BACKWARD_EXCESS, _HALVES_EXCESS = 1 / 3, 1.3
-_SPARED, _SPARED_DEFERRING = 0.3, 0.55  # of the other ranks' waits, as PyTorch's action lists simulate
+# The share of the other ranks' waits that a V's first rank is spared, without and with deferred weight
+# gradients. Both come from simulating PyTorch's action lists.
+_SPARED, _SPARED_DEFERRING = 0.3, 0.55
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """For `fill_shares`, the name and the virtual stages may be rows of candidates."""
+    """A pipeline schedule on `ranks` ranks.
+
+    For `fill_shares` and `spared_waits`, the name and the virtual stages may be arrays of candidates.
+    """
 
     name: Array
     ranks: int
@@ -23,7 +29,7 @@ class Schedule:
 
     @cached_property
     def _is(self) -> dict[str, Array]:
-        """Whether it has each of the names that the formulas tell apart. Comparing text is slow."""
+        """By name, whether this is that zero-bubble schedule. It is cached, as comparing text is slow."""
         return {name: self.name == name for name in ("interleaved_zero_bubble", *V_SHAPED)}
 
     @cached_property
@@ -36,7 +42,7 @@ class Schedule:
         return taken
 
     def at(self, row: int) -> "Schedule":
-        """One of several. Equal ones are the same object, so that each works out its properties once."""
+        """Return one candidate's schedule. Equal ones are one object, and so share cached properties."""
         return _shared_schedule(str(self.name[row]), self.ranks, int(self.virtual_stages[row]))
 
     @property
@@ -45,7 +51,7 @@ class Schedule:
 
     @property
     def stages_by_rank(self) -> np.ndarray:
-        """[rank, i]: the rank's i-th stage."""
+        """The stages that each rank holds, as [rank, virtual stage]."""
         stages = np.arange(self.stages).reshape(self.virtual_stages, self.ranks).T
         if self.name in V_SHAPED:
             stages[:, 1] = stages[::-1, 1].copy()
@@ -88,7 +94,9 @@ class Schedule:
         return (self._is["zbv"] | self._is["dualpipev"]) * share * (p - 1)
 
     def in_flight(self, micro_batches: int, extra_forwards: int = 0) -> np.ndarray:
-        """[rank, moment, i]: micro-batches alive in the rank's i-th stage, whenever it may peak.
+        """Count the micro-batches whose activations are alive, as [rank, moment, virtual stage].
+
+        The moments are those at which a rank's memory may peak.
 
         A looped schedule may warm up with `extra_forwards`, so as to run a forward beside each backward.
         """
@@ -139,7 +147,7 @@ def _looped_in_flight(schedule: Schedule, m: int, extra_forwards: int) -> np.nda
 
 
 def even_split(layers: int, stages: int) -> tuple[int, ...]:
-    """Where layers do not divide, the last stage gets fewer, then the first, then the later ones."""
+    """Split the layers evenly. The stages that get fewer are the last, the first, then the later ones."""
     size, shorter = -(-layers // stages), -layers % stages
     order = [stages - 1, 0, *range(stages - 2, 0, -1)][:shorter]
     sizes = np.full(stages, size)

@@ -20,14 +20,14 @@ def block_allows(block: Block, ranks: Array) -> Array:
 
 
 def routes_own_tokens(plan: Any, block: Block | None) -> Array:
-    """With ep, a MoE block is whole on each tp rank and works on that rank's part of the tokens."""
+    """Whether each tp rank holds the whole block and runs it on its own tokens, as for MoE under ep."""
     if block is None:
         return np.False_
     return ((plan.ep_size > 1) & (block.kind == "moe")) | block.on_own_tokens
 
 
 def mixer_cp_ways(plan: Any, block: Block) -> Array:
-    """A recurrence needs the whole sequence, so cp ranks share out its heads instead, if there are enough."""
+    """Count the cp ranks that share out a mixer's heads. A recurrence cannot be split by token."""
     if not block.splits:
         return 1
     return np.where(block_allows(block, plan.tp_size * plan.cp_size), plan.cp_size, 1)
@@ -48,7 +48,7 @@ def is_latent_attention(layer_type: LayerType, block: Block | None) -> bool:
 def work_ways(
     plan: Any, block: Block | None, sharding: str, regathers_inputs: bool = False
 ) -> tuple[Array, Array]:
-    """Into how many parts the ranks cut an op's or a tensor's tokens, and its width."""
+    """Return the number of shards along the tokens, and along the width, of an op or a saved tensor."""
     tp, cp = plan.tp_size, plan.cp_size
     stream = cp * np.where(plan.sequence_parallel, tp, 1)
     if sharding == STREAM or (sharding == INPUT and regathers_inputs):
@@ -67,7 +67,7 @@ def work_ways(
 
 
 def is_stored_split(plan: Any, split: Split | None, block: Block | None) -> Array:
-    """Where ranks would share a KV head, they store the whole matrix and each uses its part."""
+    """Whether a tp rank stores only its shard. Ranks that share a KV head store the whole matrix."""
     if split is None:
         return np.zeros(np.shape(plan.tp_size), bool)
     fewest = min((segment.units for segment in split.segments if segment.shared), default=np.inf)
@@ -89,7 +89,7 @@ def state_groups(plan: Any, on_ep: Array) -> tuple[Array, Array, Array]:
 def local_shape(
     plan: Any, parameter: Parameter, block: Block | None, splits_kv_heads: bool = False
 ) -> list[Array]:
-    """On the first tp and ep rank, before the states are sharded.
+    """Return a parameter's shape on the first tp and ep rank, before dp shards it.
 
     With `splits_kv_heads`, ranks that share a KV head each store a part of its matrix.
     """
@@ -109,7 +109,10 @@ def local_shape(
 
 
 def shards_second_dim(parameter: Parameter, shape: list[Array], shards: Array) -> Array:
-    """FSDP2 pads the first dim to a multiple of the ranks, which would waste most of a few experts' room."""
+    """Whether FSDP2 shards stacked experts along their second dim.
+
+    It pads the first dim to a multiple of the ranks, which wastes much memory if there are few experts.
+    """
     if parameter.role != "expert" or len(shape) < 2:
         return np.False_
     return (shape[0] % shards != 0) & (shape[1] % shards == 0)

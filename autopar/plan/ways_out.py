@@ -14,7 +14,7 @@ TEXT_ALONE = "train on text alone, with training.vision_tokens=0 and data.images
 def with_ways_out(job: Job, graph: ModelGraph, unsupported: dict[str, str]) -> dict[str, str]:
     """Follow each reason with its way out, where there is one.
 
-    The bare reasons name a study, so only what is shown has these.
+    A study's identity covers the bare reasons, so the ways out are added only for display.
     """
     ways = {axis: _way_out(job, graph, axis, reason) for axis, reason in unsupported.items()}
     return {

@@ -55,7 +55,7 @@ class Workload:
 
     @cached_property
     def without_plan(self) -> "Workload":
-        """For the cost model, which must take every option from the candidates that it prices."""
+        """The workload with the job's options hidden, so that a cost term can read only its candidates'."""
         return replace(self, job=without_options(self.job))
 
     @cached_property
@@ -84,7 +84,10 @@ def unsupported_of(job: Job, graph: ModelGraph) -> dict[str, str]:
 
 
 def workload_of(job: Job, conditions: dict[str, bool] | None = None) -> Workload:
-    """`conditions` are by default those of the job's own plan."""
+    """Find the job's graph, hardware and engine, and check that they go together.
+
+    `conditions` says which of the overrides' `when` clauses hold. By default the job's own plan decides.
+    """
     hardware, engine = hardware_of(job.cluster), ENGINES[job.engine]
     has_fp8 = hardware.fp8_flops_per_s is not None or hardware.is_cpu  # which emulates it
     if job.training.precision == "fp8" and not has_fp8:

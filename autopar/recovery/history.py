@@ -54,7 +54,7 @@ class History:
 
 
 def _key(job: Job) -> str:
-    """It changes with the plan and with what sets its memory, but not with the steps or the rate."""
+    """Hash the plan and what else sets its memory, but not the number of steps or the learning rate."""
     workload = workload_of(job)
     rows = [job.data.packing, Path(job.data.path or job.data.dataset or "").name]
     return digest([identity(workload) | run_settings(workload), plan_key(job), rows])[:16]

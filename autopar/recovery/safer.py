@@ -31,7 +31,7 @@ _LIKELIEST_REMEDIES = ("training.micro_batch_size", "accelerator.recompute")
 
 
 def _may_change_numbers(option: Option) -> bool:
-    """The dtypes and the kernels. The accelerator's options only move the same work about."""
+    """Whether the option is a dtype or a kernel. The accelerator's options only move the same work about."""
     return option.opt_in and option.section != "accelerator"
 
 
@@ -49,7 +49,7 @@ class StepDown:
         return with_choices(resolved_job(asked, plan), asked) if plan else None
 
     def keys_to_free(self) -> list[str]:
-        """Keys that the user fixed, and with which free there is a safer plan. Empty if none would help."""
+        """List the keys that the user fixed and that stand in the way of a safer plan, if any do."""
         asked, old = as_asked(self.job), plan_of(workload_of(self.job))
         options = [o for o in registered_options() if o.key in fixed_keys(asked) and not o.opt_in]
         singles = [[option] for option in options if option.key in _LIKELIEST_REMEDIES]

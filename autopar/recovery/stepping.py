@@ -97,7 +97,7 @@ def _is_of_gpu_host(job: Job, shortage: ShortageError) -> bool:
 
 
 def _is_beyond_the_plan(job: Job, shortage: ShortageError) -> bool:
-    """Beside GPUs, a plan puts into the host's memory only what it offloads."""
+    """Whether a GPU's host ran out of memory under a plan that offloads nothing, so no plan would help."""
     return _is_of_gpu_host(job, shortage) and not plan_of(workload_of(job)).offload
 
 

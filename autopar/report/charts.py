@@ -43,7 +43,7 @@ _LEGEND_HEIGHT = 50  # pixels for a breakdown's further rows of parts
 
 
 def stacked(rows: list[dict[str, float]], labels: list[str], unit: str, limit: float | None = None) -> Figure:
-    """One bar for each breakdown."""
+    """Draw one stacked bar for each breakdown."""
     rows = with_same_parts(*rows)
     others = [part for part in rows[0] if part not in _PART_COLORS]
     colors = _PART_COLORS | {part: _WORK_COLORS[i % len(_WORK_COLORS)] for i, part in enumerate(others)}
@@ -99,7 +99,7 @@ def _points(name: str, plans: list[Found], marker: dict[str, Any]) -> dict[str, 
 
 
 def against_measured(pairs: list[tuple[int, float, float]], unit: str) -> Figure:
-    """Each is a plan's number, its estimate and its measurement."""
+    """Plot estimates against measurements. Each of `pairs` is a plan's number and those two figures."""
     numbers, estimated, measured = zip(*pairs, strict=True)
     ends = [0.9 * min(*estimated, *measured), 1.1 * max(*estimated, *measured)]
     equal = {"mode": "lines", "x": ends, "y": ends, "name": "equal", "line": {"color": _GREY, "dash": "dash"}}
@@ -116,7 +116,7 @@ def against_measured(pairs: list[tuple[int, float, float]], unit: str) -> Figure
 
 
 def timeline(events: list[Event], ranks: int) -> tuple[Figure, bool]:
-    """And whether the middle of the step is left out."""
+    """Draw a step's events. Also return whether the middle of the step was left out."""
     end_s = max(event.end_s for event in events)
     most = min(_MOST_EVENTS, max(_MOST_EVENTS_A_RANK, 8 * ranks) * ranks)  # enough to see it fill
     windows = [(0.0, end_s)]

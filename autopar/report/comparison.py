@@ -51,7 +51,7 @@ class Comparison:
 
 
 def compare(job: Job, estimate: Estimate, study: str | None, storage: str | None) -> Comparison | None:
-    """The study is searched to its end first, with every key of the plan left free."""
+    """Compare the job's plan with its study's winner, after a full search with every option left free."""
     free = without_plan(job)
     try:
         winner = stored_plan(free, study, storage, 1)

@@ -98,7 +98,7 @@ def _axes(workload: Workload, plan: Plan) -> list[dict[str, Any]]:
 
 
 def _nodes(workload: Workload, plan: Plan) -> list[dict[str, Any]]:
-    """Of a large cluster: the first nodes, those where the second pp rank starts, and the last."""
+    """Choose the nodes to draw. Of many, they are the first, those where pp rank 1 starts, and the last."""
     count, each = workload.hardware.nodes, workload.hardware.devices_per_node
     shown = list(range(count))
     if count > _MOST_NODES:

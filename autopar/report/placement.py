@@ -21,7 +21,7 @@ def coordinates(plan: Plan, rank: int) -> dict[str, int]:
 
 
 def nodes_spanned(plan: Plan, devices_per_node: int) -> dict[str, int]:
-    """By each axis's widest group."""
+    """Count, for each axis, the nodes that its widest group spans."""
     nodes = np.arange(plan.devices) // devices_per_node
     return {
         axis: int((np.diff(nodes.reshape(-1, size, stride), axis=1) > 0).sum(1).max()) + 1

@@ -28,7 +28,10 @@ class Event:
 
 @dataclass(frozen=True)
 class StageTimes:
-    """For one micro-batch, by stage. Recomputation and exposed dp traffic go with the input gradient."""
+    """Each stage's times for one micro-batch.
+
+    Recomputation and exposed dp traffic count as part of the input gradient.
+    """
 
     forward_s: np.ndarray
     input_gradient_s: np.ndarray
@@ -54,7 +57,7 @@ def stage_times(workload: Workload, plan: Plan) -> StageTimes:
 
 
 def simulate(workload: Workload, plan: Plan) -> list[Event]:
-    """By rank, then by time. The step ends with the last of them.
+    """Return one step's events, ordered by rank and then by time. The step ends with the last of them.
 
     Where a step has several runs of the pipeline, they are drawn as one that takes as long as all of them.
     """

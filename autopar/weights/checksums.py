@@ -25,7 +25,7 @@ def write_checked(shards: list[Shard], folder: Path) -> dict[str, Any]:
     """Writes the ranks' shards through to the disk, and returns each file's checksum. Collective."""
 
     def own_checksums() -> dict[str, int | None]:
-        """Of the files that this rank wrote, which its node still has in its page cache."""
+        """Return the checksums of the files that this rank wrote, which its node's page cache still has."""
         paths = [*folder.glob(f"__{own_rank()}_*"), *[folder / ".metadata"] * (own_rank() == 0)]
         with plain_errors(folder):
             flush_to_disk(paths)

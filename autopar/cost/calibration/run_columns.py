@@ -67,7 +67,7 @@ def is_figure(value: object) -> bool:
 
 
 def check_unread_cells(row: Mapping[str, str]) -> None:
-    """A setting in an unknown column would be left out, and the fit would then be of other runs."""
+    """Refuse an unknown column that seems to hold a setting, since ignoring it would misstate the run."""
     for name, cell in row.items():
         if not (is_read(name) or _HARMLESS.fullmatch(name)) and _LOOKS_LIKE_A_SETTING.fullmatch(cell):
             near = suggest(name, (*_NAMES, *MEASUREMENTS))

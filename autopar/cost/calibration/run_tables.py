@@ -74,7 +74,7 @@ def table_runs(job: Job, text: str, path: Path, ignored: Collection[str]) -> Ite
 
 
 def header_of(text: str) -> tuple[int, str, list[str]] | None:
-    """Its line, its delimiter and its names. Titles may lie above it."""
+    """Find a table's header, which titles may precede. Return its line, delimiter and column names."""
     for number, line in enumerate(text.split("\n", 50)[:50], 1):
         splits = {
             mark: next(csv.reader([line[:100_000]], delimiter=mark, skipinitialspace=True), [])

@@ -64,7 +64,7 @@ class _Launch:
 
 
 def logged_run(job: Job, text: str, path: Path, log_format: LogFormat | None) -> Run:
-    """Without a format, only an out-of-memory error is looked for."""
+    """Read the run in a trainer's log. In a log of no known format, only running out of memory counts."""
     if log_format and job.engine != log_format.engine:
         raise InputError(
             f"{path} is a log of {log_format.engine}, but the job's engine is {job.engine}; "
@@ -158,7 +158,7 @@ def _check_capacity(workload: Workload, text: str, path: Path) -> None:
 
 
 def _times_s(launches: list[_Launch], workload: Workload, plan: Plan, warm_up: int) -> Iterator[float]:
-    """One for each steady report, however many ranks printed it."""
+    """Yield one step time for each steady report, however many ranks printed it."""
     tokens_per_device = workload.global_batch_size * workload.seq_len / plan.devices
     for steps in (steps for launch in launches for steps in launch.steady_steps(warm_up)):
         times_s = [
@@ -172,7 +172,7 @@ def _times_s(launches: list[_Launch], workload: Workload, plan: Plan, warm_up: i
 
 
 def _peak_gib(peaks: list[Peak], plan: Plan, path: Path) -> float | None:
-    """None where the log may have missed the true peak, since too low a figure would pass plans that fail."""
+    """Return the peak, or None if the log may have missed it. Too low a figure would pass plans that fail."""
     # The optimizer's states are made as the first step ends, so only a later step holds them all through.
     steady = [peak for peak in peaks if peak.step > 1]
     ranks_per_stage = plan.devices // plan.pp_size  # In both trainers, pp is the outermost axis.

@@ -34,13 +34,13 @@ class MemoryErrors:
     mixture: Mixture  # The deviation's distribution.
 
     def deviation(self, score: Any) -> Any:
-        """The deviation that as many runs stay below as a standard normal variable stays below `score`."""
+        """Return the deviation at the quantile where a standard normal variable equals `score`."""
         return np.interp(score, *_quantiles(self.mixture))
 
 
 @lru_cache(maxsize=16)
 def _quantiles(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-    """Deviations that span every part of the mixture, and before them the normal score of each."""
+    """Tabulate the mixture's quantiles. Return normal scores, and the deviation at each."""
     steps = np.linspace(-MOST_SCORE - 1, MOST_SCORE + 1, 81)
     deviations = np.unique([mean + sd * steps for _, mean, sd in mixture])
     below = (

@@ -50,26 +50,26 @@ class Headroom:
 
     @classmethod
     def at_score(cls, pricer: Pricer, score: Array) -> "Headroom":
-        """The items as large as they are at this normal score of the errors' distribution."""
+        """Return the headroom for an error that lies `score` standard deviations above the median."""
         errors = memory_errors(pricer)
         deviation, usual = errors.deviation(score), errors.deviation(0.0)
         scales: list[Array] = [1 + weight * deviation for weight in errors.weights]
         # Routing does not depend on the other errors, so the two add as squares.
         weight = errors.weights[1]
-        apart = np.sign(score) * np.hypot(weight * (deviation - usual), ROUTING_SPREAD * score)
-        scales.append(1 + weight * usual + apart)
+        combined = np.sign(score) * np.hypot(weight * (deviation - usual), ROUTING_SPREAD * score)
+        scales.append(1 + weight * usual + combined)
         reserve_bytes = RESERVE_SPREAD * score * pricer.hardware.reserved_bytes
         states, activations, logits, buffers, routed = np.maximum(scales, _LEAST_SCALE)
         return cls(states, activations, logits, buffers, routed, reserve_bytes)
 
     @classmethod
     def for_chance(cls, pricer: Pricer, chance: float) -> "Headroom":
-        """A plan that fits with this headroom has at least this chance, and fits as it is estimated too."""
+        """Return the headroom for this chance of fitting. It never makes an item smaller than estimated."""
         found, plain = vars(cls.at_score(pricer, score_of(chance))), vars(cls())
         return cls(**{name: max(float(found[name]), plain[name]) for name in plain})
 
     def added_to(self, pricer: Pricer, costs: Costs, ep_size: Array) -> Costs:
-        """`ep_size` is a number, or a column with a row for each candidate."""
+        """Scale the costs' memory. `ep_size` is a number, or a column with a row for each candidate."""
         parts = pricer.parts
         states, activations, logits, buffers, routed = (
             np.reshape(scale, (-1, 1))

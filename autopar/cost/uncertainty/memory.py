@@ -18,7 +18,7 @@ RANGE_SCORE = score_of(0.9)  # Four in five runs lie within this many standard d
 
 
 def needed_bytes(placed: Placed, headroom: Headroom, count: int = 1) -> np.ndarray:
-    """What the fullest rank cannot do without, under each of the headroom's `count` sets of figures."""
+    """Return the bytes that the fullest rank needs, under each of the headroom's `count` sets of figures."""
     pricer, plan = placed.pricer, placed.plan
     costs = headroom.added_to(pricer, repeat_row(placed.costs, placed.candidate, count), plan.ep_size)
     given = plan.schedule, pricer.parts, pricer.profile, defers_weight_gradients(plan)

@@ -47,6 +47,6 @@ def async_tp_rules(workload: "Workload") -> Iterator[Rule]:
 
 
 def _is_fused(layer_type: LayerType, block: Block) -> bool:
-    """The last linear must be one matmul, which it is not with an adapter."""
+    """Whether async tp can fuse both ends of a block. An adapter on its last linear prevents that."""
     last = join(block.path, block.output)
     return bool(block.entries) and sum(bool(op.matmul) and op.name == last for op in layer_type.ops) == 1

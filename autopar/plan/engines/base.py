@@ -17,6 +17,8 @@ RecomputePattern = Literal["any", "uniform", "leading"]
 
 
 class Engine:
+    """A trainer that plans are made for: the options that it runs, and the rules that it enforces."""
+
     name: ClassVar[str]
     # By option, the values that it runs, its default first. An option that is absent keeps its plain value.
     supports: ClassVar[dict[str, tuple[Any, ...]]]
@@ -33,7 +35,7 @@ class Engine:
     is_external: ClassVar[bool] = True  # Other people's code, of which forks may have other rules.
 
     def values_of(self, option: Option) -> tuple[Any, ...] | None:
-        """None where the engine does not limit the option."""
+        """Return the values of an option that the engine runs, or None if it runs them all."""
         if option.name == "recompute":
             return tuple(policy.name for policy in self.policies)
         return self.supports.get(option.name, (option.plain,)) if option.needs_engine else None
@@ -46,7 +48,7 @@ class Engine:
         return next(policy for policy in self.policies if policy.name == name)
 
     def searched_policies(self, workload: "Workload") -> list[str]:
-        """Those that a search tries where the job leaves recomputation free."""
+        """Name the recompute policies that a search tries where the job leaves recomputation free."""
         return [policy.name for policy in self.policies]
 
     def rules(self, workload: "Workload") -> Iterator[Rule]:
@@ -55,7 +57,7 @@ class Engine:
 
 
 def kv_heads_of(workload: "Workload") -> int:
-    """The fewest of any attention block, or 0 for a model without attention."""
+    """Return the fewest KV heads of any attention block, or 0 for a model without attention."""
     return min((block.kv_heads for block in workload.graph.blocks if block.kv_heads), default=0)
 
 

@@ -59,7 +59,7 @@ class Megatron(Engine):
         return None if option.name == "activation_offload" else super().values_of(option)
 
     def searched_policies(self, workload: "Workload") -> list[str]:
-        """A ladder of sets of modules, from those that free the most bytes for their time."""
+        """Name ever larger sets of modules, starting with those that free the most bytes for their time."""
         kinds, is_latent = {block.kind for block in workload.graph.blocks}, _has_latent_attention(workload)
         steps = [
             ["layernorm", "moe_act"] * ("moe" in kinds),

@@ -54,7 +54,7 @@ def dispatcher_suits_device(workload: "Workload") -> Rule:
 
 
 def float8_alignment(workload: "Workload") -> Iterator[Rule]:
-    """The kernel sees a rank's shard, so a matrix that is aligned as a whole may not be once tp cuts it."""
+    """Require float8 matrices to stay aligned once tp cuts them, since a kernel sees only a rank's shard."""
     widths = [
         op.matmul.inner if op.matmul.splits_inner else op.matmul.outer
         for layer_type in workload.graph.layer_types

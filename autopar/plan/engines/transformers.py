@@ -97,7 +97,7 @@ def _is_too_large_to_load(workload: "Workload") -> bool:
 
 
 def trainer_rules(workload: "Workload") -> Iterator[Rule]:
-    """What holds of the Trainer, whether FSDP or DeepSpeed shards its states."""
+    """Yield the rules of Trainer itself, which hold whether FSDP or DeepSpeed shards its states."""
     job = workload.job
     yield Rule("it has no float8; set training.precision to bf16", lambda: job.training.precision != "fp8")
     yield Rule("it has no Muon; set optimizer.name to adamw", lambda: job.optimizer.name != "muon")
