@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from autopar.cost.calibration.fitting import Factors, Fit, prices_under
+from autopar.cost.calibration.fitting import prices_under
+from autopar.cost.calibration.least_squares import Factors, Fit
 from autopar.cost.engines import profile_of
 from autopar.cost.terms import Pricer
 from autopar.hardware.catalog import kernels_of

@@ -19,7 +19,7 @@ from autopar.config.loading import with_values
 from autopar.launch.starting import run_ranks
 from autopar.measuring.profiling import profile
 from autopar.measuring.timed_run import timed_steps
-from autopar.search.study.measurements import Measurement
+from autopar.search.measurement import Measurement
 
 STEPS = 9
 TARGETS = {"median time error": 0.12, "worst memory error": 0.05, "worst regret": 0.05}

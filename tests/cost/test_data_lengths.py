@@ -14,7 +14,7 @@ from autopar.data import census, sampling, sources
 from autopar.data.preview import preview_of
 from autopar.measuring.campaign import Budget, measure
 from autopar.plan.workload import workload_of
-from autopar.search.study.measurements import Measurement
+from autopar.search.measurement import Measurement
 from tests.helpers import job, job_tree
 from tests.helpers.commands import run_command
 from tests.helpers.rows import saved_tokenizer, written

@@ -10,7 +10,8 @@ import yaml
 import autopar
 from autopar.config.loading import with_values
 from autopar.measuring.campaign import Budget, measure
-from autopar.search.study.measurements import Measurement, plan_key
+from autopar.search.measurement import Measurement
+from autopar.search.study.measurements import plan_key
 from autopar.search.study.stored import StoredStudy, stored_plan
 from tests.helpers import job_tree
 from tests.helpers.commands import run_command

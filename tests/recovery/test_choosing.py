@@ -20,7 +20,7 @@ from autopar.recovery.chosen import as_asked, stated_options, with_choices, with
 from autopar.recovery.history import HISTORY_FILE
 from autopar.recovery.recording import StudyRecorder, with_study
 from autopar.recovery.stepping import MOST_STEPS_DOWN, first_plan, next_plan
-from autopar.search.study.measurements import Measurement
+from autopar.search.measurement import Measurement
 from autopar.search.study.running import search
 from autopar.training.feedback import StepRecord
 from autopar.training.room import check_free_memory, why_not_as_priced

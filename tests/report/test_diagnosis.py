@@ -6,7 +6,7 @@ import autopar
 from autopar.options import registered_options
 from autopar.report.diagnosis import diagnose
 from autopar.report.placement import nodes_spanned
-from autopar.search.study.measurements import Measurement
+from autopar.search.measurement import Measurement
 from autopar.search.study.stored import StoredStudy
 from tests.helpers import job, tiny
 

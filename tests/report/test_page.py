@@ -14,7 +14,7 @@ from autopar.report import charts
 from autopar.report.findings import findings_of
 from autopar.report.page import render
 from autopar.report.timeline import Event
-from autopar.search.study.measurements import Measurement
+from autopar.search.measurement import Measurement
 from autopar.search.study.stored import StoredStudy
 from tests.cost.test_estimate import WIDE
 from tests.helpers import job, tiny

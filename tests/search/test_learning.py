@@ -5,8 +5,9 @@ import pytest
 import autopar
 from autopar.config.loading import job_text, with_values
 from autopar.errors import NoPlanFitsError
+from autopar.search.measurement import Measurement
 from autopar.search.study import learning
-from autopar.search.study.measurements import MeasuredPlan, Measurement, plan_key
+from autopar.search.study.measurements import MeasuredPlan, plan_key
 from autopar.search.study.storage import open_storage
 from autopar.search.study.stored import StoredStudy, stored_plan
 

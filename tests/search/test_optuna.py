@@ -21,8 +21,8 @@ from autopar.plan.resolving import plan_of
 from autopar.plan.workload import workload_of
 from autopar.search.branch import Layout
 from autopar.search.grid import LAYOUT_KEYS
+from autopar.search.measurement import Measurement
 from autopar.search.study.locks import JournalLock
-from autopar.search.study.measurements import Measurement
 from autopar.search.study.storage import open_storage
 from autopar.search.study.stored import StoredStudy, stored_plan
 from tests.helpers import ROOT, job

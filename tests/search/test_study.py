@@ -13,9 +13,9 @@ from optuna.trial import TrialState
 
 import autopar
 from autopar.search.branch import Layout
+from autopar.search.measurement import Measurement
 from autopar.search.study import locks, workers
 from autopar.search.study.ledger import MOST_DEATHS
-from autopar.search.study.measurements import Measurement
 from autopar.search.study.records import CLAIM
 from autopar.search.study.storage import shown
 from autopar.search.study.stored import StoredStudy

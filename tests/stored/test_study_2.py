@@ -12,7 +12,8 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import autopar
-from autopar.search.study.measurements import Measurement, plan_key
+from autopar.search.measurement import Measurement
+from autopar.search.study.measurements import plan_key
 from autopar.search.study.stored import StoredStudy, stored_plan
 from tests.helpers.commands import run_command
 

@@ -16,8 +16,9 @@ from autopar.hardware.calibration import Calibration, stated_calibration
 from autopar.hardware.figures import GIB
 from autopar.plan.resolving import plan_of
 from autopar.plan.workload import Workload, workload_of
+from autopar.search.measurement import Measurement
 from autopar.search.study.family import MEASURED_SUFFIX, Family
-from autopar.search.study.measurements import Measurement, job_with, latest_entries, plan_key
+from autopar.search.study.measurements import job_with, latest_entries, plan_key
 from autopar.search.study.problem import check_same_problem, identity, prices_of
 
 FITTED = "autopar:fitted"  # The system attribute of NAME@measured that keeps the last fit, and its key.
