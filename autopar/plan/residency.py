@@ -10,7 +10,8 @@ import numpy as np
 from autopar.hardware.collectives import Array
 
 FP32 = 4  # bytes
-INT8_BLOCK = 256  # The elements of an 8-bit optimizer state that share an fp32 scale.
+# The elements of an 8-bit optimizer state that share an fp32 scale, as in torchao and bitsandbytes.
+INT8_BLOCK = 256
 LOSS_CHUNK_LOGITS = 1 << 24  # The loss of engine torch upcasts this many logits at a time.
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from autopar.config.job import Job
-from autopar.config.loading import with_values
+from autopar.config.loading import with_full_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Measurement:
 
     def as_run(self, job: Job) -> Job:
         """The job whose price this can be compared with. Runs of full rows count for any data."""
-        return job if self.lengths else with_values(job, {"data": {"packing": job.data.packing}})
+        return job if self.lengths else with_full_rows(job)
 
     def describe(self) -> str:
         if self.status != "ok":

@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from autopar.compat.pytorch import without_modes
 from autopar.errors import InputError
+from autopar.plan.residency import INT8_BLOCK
 from autopar.weights.shards import EncodedShard, Index, Shard
 
-INT8_BLOCK = 256  # Elements that share a scale, as in torchao and bitsandbytes.
 _CHUNK_ELEMENTS = 1 << 22
 
 

@@ -17,14 +17,13 @@ from autopar.graph.records import ModelGraph
 from autopar.models.blocks import is_within, join
 from autopar.models.images import IMAGE_FAMILIES
 from autopar.parallel.model import ParallelModel, internals_of
-from autopar.plan.optimizers import is_muon_matrix
+from autopar.plan.optimizers import WSD_DECAY_SHARE, is_muon_matrix
 from autopar.plan.workload import workload_of
 from autopar.training.muon import Muon, sharing_ranks
 from autopar.training.narrow_states import update_in_chunks, zero_state
 from autopar.weights.shards import Shard, local_of
 
 _MUON_MOMENTUM = 0.95  # torch.optim.Muon's
-_WSD_DECAY_SHARE = 0.2  # a longer decay gains little: Hägele et al., arXiv:2405.18392
 
 
 class Optimizer:
@@ -203,7 +202,7 @@ def rate_at(job: Job, step: int) -> float:
     if step < start:
         return settings.lr * (step + 1) / start
     if settings.schedule == "wsd":
-        start = max(start, steps - round(steps * _WSD_DECAY_SHARE))
+        start = max(start, steps - round(steps * WSD_DECAY_SHARE))
     if settings.schedule == "constant" or step <= start:
         return settings.lr
     done = min((step - start) / max(steps - start, 1), 1.0)
