@@ -103,7 +103,7 @@ def _show_breakdown(title: str, unit: str, items: dict[str, float]) -> None:
 
 
 def show_search(job: Job, result: "SearchResult", is_interrupted: bool = False) -> None:
-    baseline = result.baseline and result.baseline.estimate.useful_tokens_per_s
+    baseline = result.baseline.estimate.useful_tokens_per_s if result.baseline else None
     say(f"Cluster: {hardware_of(job.cluster).describe()}\n")
     if result.plans:
         _show_ranking(result, baseline)
