@@ -68,12 +68,18 @@ class Candidates:
         if self._count == 1 or self.expert_imbalance is not None:
             return np.arange(self._count), np.arange(self._count)
         combined = np.zeros(self._count, np.int64)
+        for name in self.varying(names):
+            codes, count = self._codes[name]
+            combined = combined * count + codes
+        return np.unique(combined, return_index=True, return_inverse=True)[1:]
+
+    def varying(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Those of these options in which some rows differ."""
+        names = tuple(names) if self._count > 1 else ()
         for name in names:
             if name not in self._codes:
                 self._codes[name] = codes_of(self.columns[name][:, 0])
-            codes, count = self._codes[name]
-            combined = combined * count + codes if count > 1 else combined
-        return np.unique(combined, return_index=True, return_inverse=True)[1:]
+        return tuple(name for name in names if self._codes[name][1] > 1)
 
     def by_value(self, name: str) -> Iterator[tuple[Any, np.ndarray]]:
         """Each value of an option, with the rows that have it."""

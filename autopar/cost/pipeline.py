@@ -1,7 +1,7 @@
 """From the costs of the parts to each pipeline rank's time and memory, and from those to the step."""
 
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ HEAD_STALL = (
     0.7  # Of the time by which the head's stage exceeds a usual one. Waiting micro-batches absorb the rest.
 )
 UNEVEN_STAGE_STALL = 0.25  # Of the time by which a rank's longest stage exceeds its mean.
+
+_fill_shares = lru_cache(maxsize=4096)(Schedule.fill_shares)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Pipeline:
 
     @cached_property
     def fill_shares(self) -> tuple[Array, Array]:
-        return self.schedule.fill_shares(self.micro_batches, self.may_defer)
+        return _fill_shares(self.schedule, self.micro_batches, self.may_defer)
 
     def times_s(self, counts: np.ndarray, extra_s: Array = 0.0) -> tuple[np.ndarray, np.ndarray]:
         """Each rank's own time, and the time for which it makes every rank wait. See `step_s`."""
@@ -112,7 +114,7 @@ class Pipeline:
 
     def lasting_bytes(self, held: np.ndarray) -> np.ndarray:
         """What a rank holds all through the step."""
-        gathered = _largest(held, self.costs.gathered_bytes[self.candidate, None])
+        gathered = _largest(held, self.costs.gathered_bytes[self.candidate])
         return held @ self.costs.held_bytes[self.candidate].T + gathered + self.buffer_bytes(held)
 
     def buffer_bytes(self, held: np.ndarray) -> np.ndarray:
@@ -123,8 +125,13 @@ class Pipeline:
 
     def starting_bytes(self, held: np.ndarray, policy: int) -> np.ndarray:
         """What a rank with this policy needs as backward starts, beyond lasting bytes and activations."""
-        scratch = _largest(held, self.costs.backward_bytes[self.candidate, None, :, policy])
+        scratch = _largest(held, self.costs.backward_bytes[self.candidate, :, policy])
         return scratch - held @ self.costs.first_gradient_bytes[self.candidate].T
+
+    def starting_bytes_by_policy(self, held: np.ndarray, policies: list[int]) -> np.ndarray:
+        """`starting_bytes` as [row, policy], for a single candidate."""
+        scratch = _largest(held, self.costs.backward_bytes[self.candidate].T[policies])
+        return scratch - (held @ self.costs.first_gradient_bytes[self.candidate])[:, None]
 
     def largest_starting_bytes(self, counts: np.ndarray) -> np.ndarray:
         """Among the policies that each rank uses."""
@@ -137,7 +144,7 @@ class Pipeline:
 
     def final_bytes(self, held: np.ndarray) -> np.ndarray:
         """What is added to the lasting bytes as backward ends."""
-        return _largest(held, self.costs.final_bytes[self.candidate, None])
+        return _largest(held, self.costs.final_bytes[self.candidate])
 
     def tensor_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The rank's peak."""
@@ -152,6 +159,10 @@ class Pipelines(Pipeline):
     @cached_property
     def micro_batches(self) -> Any:
         return self.costs.micro_batches[self.candidate]
+
+    @cached_property
+    def fill_shares(self) -> tuple[Array, Array]:
+        return self.schedule.fill_shares(self.micro_batches, self.may_defer)
 
     def activation_bytes(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Only each candidate's fullest moment, since the candidates differ in their moments."""
@@ -171,8 +182,8 @@ def _flattened(figures: np.ndarray) -> np.ndarray:
 
 def _largest(held: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The largest size among the parts that each row holds."""
-    # NumPy's own max is many times slower along so short an axis.
-    return reduce(np.maximum, ((held[:, p] > 0) * sizes[..., p] for p in range(held.shape[1]))).T
+    # The parts go second to last, as NumPy's max is many times slower along a short last axis.
+    return (np.ascontiguousarray(held.T > 0) * sizes[..., None]).max(-2).T
 
 
 def rank_times_s(

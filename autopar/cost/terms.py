@@ -97,23 +97,23 @@ class Pricer:
 
     def evaluate(self, terms: Sequence[Term[Any]], candidates: Candidates) -> list[tuple[Any, np.ndarray]]:
         """For each term, its result on the distinct candidates, and each candidate's row in that."""
-        distinct = cache(candidates.distinct)
+        # Terms whose keys differ only in options with one value share their rows, and so their inputs.
+        distinct, varying = cache(candidates.distinct), cache(candidates.varying)
 
         @cache
         def result_of(wanted: Term[Any]) -> tuple[Any, np.ndarray]:
-            first, place = distinct(wanted.key)
+            first, place = distinct(varying(wanted.key))
             if wanted.is_kept and candidates.expert_imbalance is None:
                 result, rows = self._recall(wanted, candidates.take(first, wanted.key))
                 return result, rows[place]
-            inputs = (input_for(needed, wanted.key) for needed in wanted.needs)
+            inputs = (input_for(needed, varying(wanted.key)) for needed in wanted.needs)
             return wanted.formula(self, candidates.take(first, wanted.reads), *inputs), place
 
         @cache
         def input_for(needed: Term[Any], key: tuple[str, ...]) -> Any:
             result, rows = result_of(needed)
-            return (
-                result if needed.key == key and not needed.is_kept else take(result, rows[distinct(key)[0]])
-            )
+            has_same_rows = varying(needed.key) == key and not needed.is_kept
+            return result if has_same_rows else take(result, rows[distinct(key)[0]])
 
         try:
             return list(map(result_of, terms))

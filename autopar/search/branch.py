@@ -34,9 +34,8 @@ class Branch:
         self.prefix = (workload.hardware.nodes, variation.number)
         self.is_bounded, self.is_exact = False, True
         self.solved: dict[int, Solution] = {}  # By `beats`, and waiting for their trials.
-        self._beaten_s: dict[
-            int, float
-        ] = {}  # The cutoff that each layout's family, taken together, last beat.
+        # The cutoff that each layout's family, taken together, last beat.
+        self._beaten_s: dict[int, float] = {}
         self.why_empty: NoLegalPlanError | None = None
 
     @cached_property
@@ -133,21 +132,21 @@ class Branch:
             while (self.grades == grade).any():
                 self.raise_bounds(grade)
 
-    def beats(self, row: int, cutoff_s: float, is_open: np.ndarray) -> bool:
-        """Whether the layout has a plan that is faster than this. If not, that is its new bound.
+    def beats(self, row: int, cutoffs_s: np.ndarray, is_open: np.ndarray) -> bool:
+        """Whether the layout has a plan that is faster than its cutoff. If not, that is its new bound.
 
         The solver shows this much sooner than it finds a slow layout's best plan, so that needs no trial.
         Often it can show it for the other open layouts of the family in the same go.
         """
-        solver = self.solver
+        solver, cutoff_s = self.solver, float(cutoffs_s[row])
         if row in self.solved or solver is None:
             return True
         family = np.flatnonzero(is_open & (solver.grid.families == solver.grid.families[row]))
         tight = np.flatnonzero(is_open & (self.grades == TIGHT))
-        solver.bounds.price_ahead(family, tight[np.argsort(self.bounds_s[tight], kind="stable")])
+        solver.bounds.price_ahead(family, tight[np.argsort(self.bounds_s[tight], kind="stable")], cutoffs_s)
         if len(family) > 1 and self._beaten_s.get(row, np.inf) > cutoff_s:
-            priced, alike = solver.bounds.dominating(row, family)
-            if len(alike) > 1 and not self._has_plan(
+            priced, alike = solver.bounds.dominating(row, family, cutoff_s)
+            if priced and not self._has_plan(
                 solver.best_of(priced, cutoff_s, takes_any=True), alike, cutoff_s
             ):
                 return False

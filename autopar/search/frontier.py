@@ -100,7 +100,8 @@ class Frontier:
         """Whether any plan fits. It stops at the first, and leaves finding the best to the trials."""
         empty: set[Key] = set()
         while layout := self.next_by_bound(empty.__contains__):
-            solution = layout.solver.best_of(layout.solver.bounds.priced(layout.row), np.inf, takes_any=True)
+            solver = layout.solver
+            solution = solver.best_of(solver.bounds.priced(layout.row, np.inf), np.inf, takes_any=True)
             if solution.plan:
                 return True
             layout.branch.solved[layout.row] = solution
@@ -128,7 +129,7 @@ class Frontier:
         return (
             (self.tried < _UNSCREENED_TRIALS and np.isinf(self.shortlist.ceiling_s))
             or np.isinf(cutoff_s)
-            or branch.beats(layout.row, cutoff_s, is_open)
+            or branch.beats(layout.row, cutoffs_s, is_open)
         )
 
     def _is_open(self, level: int, branch: Branch) -> np.ndarray:

@@ -54,6 +54,7 @@ class Shortlist:
         self.found: list[Found] = []
         self._leaders: list[dict[Hashable, Found]] = [{} for _ in _LEVELS]
         self._picks: list[list[Found]] | None = None
+        self._cutoffs_s: dict[tuple[int, Branch], Any] = {}
 
     def add(self, found: Found) -> None:
         self.found.append(found)
@@ -61,7 +62,7 @@ class Shortlist:
             leader = leaders.get(group_of(found))
             if leader is None or found.order < leader.order:
                 leaders[group_of(found)] = found
-        self._picks = None
+        self._picks, self._cutoffs_s = None, {}
 
     def _listed_through(self, level: int) -> list[Found]:
         """The plans that the levels up to this one list, each level's in their order."""
@@ -84,6 +85,11 @@ class Shortlist:
 
     def cutoffs_s(self, level: int, branch: Branch) -> Any:
         """For each layout of the branch, the time that it must match to enter the list at this level."""
+        if (level, branch) not in self._cutoffs_s:
+            self._cutoffs_s[level, branch] = self._find_cutoffs_s(level, branch)
+        return self._cutoffs_s[level, branch]
+
+    def _find_cutoffs_s(self, level: int, branch: Branch) -> Any:
         slowest_s, leaders = self.slowest_s(level), self._leaders[level].values()
         if level == 0:
             by_set = np.full(1 << len(AXIS_KEYS), slowest_s)

@@ -65,13 +65,18 @@ def _add(pricer: Pricer, total: Traffic, resent_s: np.ndarray, flow: Flow, part:
     is_resent = np.array([policy.recomputes(site) for policy in pricer.policies])
     wraps = np.array([policy.wraps_layer for policy in pricer.policies])
     for name in ("forward_s", "backward_s", "async_forward_s", "async_backward_s", "movable_s", "host_s"):
-        if np.any(time_s := getattr(flow, name)):
+        if _is_any(time_s := getattr(flow, name)):
             getattr(total, name)[:, part, None] += count * time_s
-    if np.any(flow.forward_s):
+    if _is_any(flow.forward_s):
         resent_s[:, part] += flow.forward_s * (count * is_resent)
     for size, is_kept in ((flow.result_bytes, wraps), (flow.kept_bytes, ~wraps)):
-        if np.any(size) and (is_kept & ~is_resent).any():
+        if _is_any(size) and (is_kept & ~is_resent).any():
             total.kept_bytes[:, part] += size * (count * (is_kept & ~is_resent))
+
+
+def _is_any(figure: Array) -> bool:
+    """As `np.any`, which is slow on a plain number."""
+    return bool(figure.any() if isinstance(figure, np.ndarray) else figure)
 
 
 def _less_overlap(

@@ -59,7 +59,7 @@ class Recomputer:
 
     def _starting_bytes(self, held: np.ndarray) -> np.ndarray:
         """[row, policy], for `none` and then each allowed one."""
-        return np.column_stack([self.pipeline.starting_bytes(held, policy) for policy in (0, *self.policies)])
+        return self.pipeline.starting_bytes_by_policy(held, [0, *self.policies])
 
     def lower_bound_s(self, rank: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """On the `extra_s` of `cheapest`, and much quicker."""

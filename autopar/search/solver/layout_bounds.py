@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 
@@ -36,6 +36,8 @@ _LEAST_IN_A_GROUP = (
     *("activation_bytes", "gathered_bytes", "backward_bytes", "final_bytes", "boundary_bytes"),
     *("fixed_s", "host_bytes"),
 )
+# A layout, and the bytes of a mask of its candidates. None stands for all of them.
+_Wanted = tuple[int, bytes | None]
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class LayoutBounds:
         self.limit_bytes = tensor_limit_bytes(pricer) - reserve_bytes
         self.host_limit_bytes = host_limit_bytes(pricer, chance)
         self._types = tuple(pricer.parts.of_layer.tolist())
-        self._priced: dict[int, tuple[Candidates, Costs]] = {}  # By layout, the latest that were needed.
+        self._family_s: dict[int, np.ndarray] = {}  # By family, a bound for each of its candidates.
+        self._priced: dict[_Wanted, tuple[Candidates, Costs]] = {}  # The latest that were needed.
         self._occupancy_rows: dict[int, dict[int, np.ndarray]] = defaultdict(dict)  # By pipeline size.
 
     def quick_s(self) -> np.ndarray:
@@ -122,7 +125,7 @@ class LayoutBounds:
             np.minimum.at(by_family, grid.families[has_host_room], at_peak[has_host_room])
         return by_layout, by_family
 
-    def by_family_s(self, layouts: np.ndarray, cutoffs_s: Array = None) -> np.ndarray:
+    def by_family_s(self, layouts: np.ndarray, cutoffs_s: Array = np.inf) -> np.ndarray:
         """One bound for each family, as if dp cost no time and the states were at their smallest."""
         grid = self.grid
 
@@ -130,43 +133,62 @@ class LayoutBounds:
             costs = total_costs(self.pricer, [layer_costs, stage_costs], candidates, itemised=False)
             return replace(costs, held_items_bytes={TOTAL: self._states[1][grid.families[owners]]})
 
-        _, first, place = np.unique(grid.families[layouts], return_index=True, return_inverse=True)
-        return self._of_each(layouts[first], cutoffs_s, least_costs).time_s[place]
+        families, first, place = np.unique(grid.families[layouts], return_index=True, return_inverse=True)
+        candidates, owners = grid.candidates(layouts[first])
+        quick_s = self._unless_too_large_s(candidates, owners) if len(owners) else np.zeros(0)
+        time_s = self._raised(candidates, owners, quick_s, cutoffs_s, least_costs).time_s
+        by_family = np.split(time_s, np.searchsorted(grid.families[owners], families[1:]))
+        self._family_s |= zip(families.tolist(), by_family, strict=True)
+        return self._least_by_layout(time_s, owners)[layouts[first]][place]
 
     def tight(self, layouts: np.ndarray, cutoffs_s: Array = None) -> Bounds:
-        return self._of_each(layouts, cutoffs_s, lambda candidates, _: costs_of(self.pricer, candidates))
-
-    def _of_each(
-        self, layouts: np.ndarray, cutoffs_s: Array, costs_for: Callable[[Candidates, np.ndarray], Costs]
-    ) -> Bounds:
-        """A candidate whose layers alone take longer than its layout's cutoff keeps that as its bound.
+        """Each layout's own bounds. With cutoffs, they start from those of `by_family_s`.
 
         Only without cutoffs is the memory of candidates that cannot fit bounded too.
         """
-        time_s, tensor_bytes = np.full((2, len(self.grid)), np.inf)
-        everything, owners = self.grid.candidates(layouts)
-        if not len(everything):
-            return Bounds(time_s[layouts], tensor_bytes[layouts])
-        quick_s, is_slow = np.zeros(len(everything)), np.zeros(len(everything), bool)
+        candidates, owners = self.grid.candidates(layouts)
+        known_s = np.zeros(len(owners))
         if cutoffs_s is not None:
-            quick_s = self._unless_too_large_s(everything, owners)
-            is_slow = quick_s > np.broadcast_to(cutoffs_s, len(self.grid))[owners]
-        np.minimum.at(time_s, owners[is_slow], quick_s[is_slow])
-        wanted = np.flatnonzero(~is_slow & np.isfinite(quick_s))
+            families = self.grid.families[layouts].tolist()
+            known_s = np.concatenate([self._family_s[family] for family in families])
+        found = self._raised(
+            candidates,
+            owners,
+            known_s,
+            np.inf if cutoffs_s is None else cutoffs_s,
+            lambda some, _: costs_of(self.pricer, some),
+        )
+        return Bounds(*(self._least_by_layout(figure, owners)[layouts] for figure in vars(found).values()))
+
+    def _least_by_layout(self, figures: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        least = np.full(len(self.grid), np.inf)
+        np.minimum.at(least, owners, figures)
+        return least
+
+    def _raised(
+        self,
+        everything: Candidates,
+        owners: np.ndarray,
+        known_s: np.ndarray,
+        cutoffs_s: Array,
+        costs_for: Callable[[Candidates, np.ndarray], Costs],
+    ) -> Bounds:
+        """Each candidate's bounds. One whose known bound is above its layout's cutoff keeps that."""
+        time_s, tensor_bytes = known_s * (1 - TOLERANCE), np.full(len(owners), np.inf)
+        is_wanted = np.isfinite(time_s) & (time_s <= np.broadcast_to(cutoffs_s, len(self.grid))[owners])
+        wanted = np.flatnonzero(is_wanted)
         wanted = wanted[everything.pp_size[wanted, 0].argsort(kind="stable")]
-        for batch in (
-            wanted[start : start + _CANDIDATES_AT_ONCE]
-            for start in range(0, len(wanted), _CANDIDATES_AT_ONCE)
-        ):
+        for start in range(0, len(wanted), _CANDIDATES_AT_ONCE):
+            batch = wanted[start : start + _CANDIDATES_AT_ONCE]
             candidates = everything.take(batch)
             costs = costs_for(candidates, owners[batch])
             for pp_size, rows in candidates.by_value("pp_size"):
                 priced, sizes = self._bounded(
                     pp_size, candidates.take(rows), take(costs, rows), self.grid.by_layer.recomputations
                 )
-                np.minimum.at(time_s, owners[batch[rows]], priced.bounds_s.min((0, 2), initial=np.inf))
-                np.minimum.at(tensor_bytes, owners[batch[rows]], sizes.min((0, 2), initial=np.inf))
-        return Bounds(time_s[layouts] * (1 - TOLERANCE), tensor_bytes[layouts])
+                time_s[batch[rows]] = priced.bounds_s.min((0, 2), initial=np.inf) * (1 - TOLERANCE)
+                tensor_bytes[batch[rows]] = sizes.min((0, 2), initial=np.inf)
+        return Bounds(time_s, tensor_bytes)
 
     def _unless_too_large_s(self, candidates: Candidates, owners: np.ndarray) -> np.ndarray:
         """Each candidate's time for its layers, or infinity if its states and one micro-batch do not fit.
@@ -197,56 +219,72 @@ class LayoutBounds:
         sizes = np.concatenate([self.tight(chunk).tensor_bytes for chunk in chunks])
         return np.argsort(sizes, kind="stable")[: np.isfinite(sizes).sum()]
 
-    def priced(self, layout: int) -> Priced:
-        return self.with_sizes(layout, self.grid.by_layer.recomputations)[0]
+    def priced(self, layout: int, cutoff_s: float | None = None) -> Priced:
+        """The layout's choices. With a cutoff, candidates that are known not to beat it are left out."""
+        return self.with_sizes(layout, self.grid.by_layer.recomputations, cutoff_s)[0]
 
-    def with_sizes(self, layout: int, recomputations: list[Recomputation]) -> tuple[Priced, np.ndarray]:
-        """All of the layout's choices, and a lower bound on each one's memory."""
-        candidates, costs = self._priced_together([layout])[layout]
+    def with_sizes(
+        self, layout: int, recomputations: list[Recomputation], cutoff_s: float | None = None
+    ) -> tuple[Priced, np.ndarray]:
+        """As `priced`, with a lower bound on each choice's memory."""
+        ((candidates, costs),) = self._priced_together([self._wanted(layout, cutoff_s)])
         return self._bounded(self.grid.layouts["pp_size"].item(layout), candidates, costs, recomputations)
 
-    def price_ahead(self, needed: np.ndarray, likely: np.ndarray) -> None:
+    def _wanted(self, layout: int, cutoff_s: float | None) -> _Wanted:
+        bounds_s = self._family_s.get(self.grid.families.item(layout))
+        return layout, None if cutoff_s is None or bounds_s is None else (bounds_s < cutoff_s).tobytes()
+
+    def price_ahead(self, needed: np.ndarray, likely: np.ndarray, cutoffs_s: np.ndarray) -> None:
         """If some `needed` layout has yet to be priced, the first of the `likely` ones are priced with it."""
-        if not self._priced.keys() >= set(needed.tolist()):
-            ahead = [layout for layout in likely.tolist() if layout not in self._priced][:_PRICED_AHEAD]
-            self._priced_together(list(dict.fromkeys([*ahead, *needed.tolist()])))
+        now, later = (
+            (self._wanted(row, cutoffs_s[row]) for row in rows.tolist()) for rows in (needed, likely)
+        )
+        if not self._priced.keys() >= set(wanted := list(now)):
+            ahead = islice((each for each in later if each not in self._priced), _PRICED_AHEAD)
+            self._priced_together(list(dict.fromkeys([*ahead, *wanted])))
 
-    def _priced_together(self, layouts: list[int]) -> dict[int, tuple[Candidates, Costs]]:
+    def _priced_together(self, wanted: list[_Wanted]) -> list[tuple[Candidates, Costs]]:
         """Pricing several layouts at once takes little longer than pricing one."""
-        found = {layout: self._priced.pop(layout) for layout in layouts if layout in self._priced}
-        if new := [layout for layout in layouts if layout not in found]:
-            candidates, owners = self.grid.candidates(np.array(new))
+        found = {each: self._priced.pop(each) for each in wanted if each in self._priced}
+        if new := [each for each in wanted if each not in found]:
+            candidates, owners = self.grid.candidates(np.array([layout for layout, _ in new]))
+            is_wanted = np.ones(len(owners), bool)
+            for layout, mask in new:
+                if mask is not None:
+                    is_wanted[owners == layout] = np.frombuffer(mask, bool)
+            candidates, owners = candidates.take(np.flatnonzero(is_wanted)), owners[is_wanted]
             costs = costs_of(self.pricer, candidates)
-            for layout in new:
+            for layout, mask in new:
                 own = np.flatnonzero(owners == layout)
-                found[layout] = candidates.take(own), take(costs, own)
+                found[layout, mask] = candidates.take(own), take(costs, own)
         self._priced = dict([*self._priced.items(), *found.items()][-_LAYOUTS_KEPT:])
-        return found
+        return [found[each] for each in wanted]
 
-    def dominating(self, layout: int, others: np.ndarray) -> tuple[Priced, np.ndarray]:
+    def dominating(
+        self, layout: int, others: np.ndarray, cutoff_s: float
+    ) -> tuple[Priced | None, np.ndarray]:
         """A made-up layout that is at least as good as several of this one's family, and which those are.
 
         They are the `others` whose micro-batches take just as long, as in a pipeline however the states are
-        sharded. It has the least that any of them needs of memory, and of time once a step.
+        sharded. It has the least that any of them needs of memory, and of time once a step. It is None if
+        there are not several.
         """
-        family = self._priced_together(sorted({layout, *others.tolist()}))
-        candidates, own = family[layout]
-        alike = [
-            other
-            for other in others.tolist()
-            if all(
-                np.array_equal(getattr(family[other][1], name), getattr(own, name))
-                for name in _SAME_IN_A_GROUP
-            )
-        ]
+        (candidates, own), *family = self._priced_together(
+            [self._wanted(row, cutoff_s) for row in dict.fromkeys([layout, *others.tolist()])]
+        )
+        alike = {layout: own} | {
+            row: costs
+            for row, (_, costs) in zip(others[others != layout].tolist(), family, strict=True)
+            if all(np.array_equal(getattr(costs, name), getattr(own, name)) for name in _SAME_IN_A_GROUP)
+        }
+        if len(alike) == 1:
+            return None, np.array([layout])
 
         def least(name: str) -> Array:
-            return np.min([getattr(family[other][1], name) for other in alike], axis=0)
+            return np.min([getattr(costs, name) for costs in alike.values()], axis=0)
 
         held_bytes = least("held_bytes")
-        at_peak = np.min(
-            [family[other][1].held_bytes - family[other][1].first_gradient_bytes for other in alike], axis=0
-        )
+        at_peak = np.min([costs.held_bytes - costs.first_gradient_bytes for costs in alike.values()], axis=0)
         costs = replace(
             own,
             step_items_s={TOTAL: least("step_s")},
@@ -255,9 +293,8 @@ class LayoutBounds:
             **{name: least(name) for name in _LEAST_IN_A_GROUP},
         )
         pp_size = self.grid.layouts["pp_size"].item(layout)
-        return self._bounded(pp_size, candidates, costs, self.grid.by_layer.recomputations)[0], np.array(
-            alike
-        )
+        priced, _ = self._bounded(pp_size, candidates, costs, self.grid.by_layer.recomputations)
+        return priced, np.array(list(alike))
 
     def _bounded(
         self, pp_size: int, candidates: Candidates, estimated: Costs, ways: list[Recomputation]

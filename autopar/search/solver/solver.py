@@ -45,7 +45,7 @@ class Solver:
 
     def solve(self, layout: int, *, prices_all: bool = False, cutoff_s: float = np.inf) -> Solution:
         """Finds only a plan that beats `cutoff_s`. `prices_all` also enumerates all, past any bound."""
-        priced = self.bounds.priced(layout)
+        priced = self.bounds.priced(layout, None if prices_all else cutoff_s)
         solution = self.best_of(priced, cutoff_s)
         return self._with_all_listed(solution, priced) if prices_all else solution
 
