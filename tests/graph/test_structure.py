@@ -1,11 +1,11 @@
 import pytest
 import torch
 from torch import nn
-from transformers.models.falcon import modeling_falcon
 
 from autopar.graph.cache import graph_of
 from tests.helpers import job, soundness, spec_job, tiny
 from tests.helpers.plain_model import Layer, Model
+from tests.helpers.versions import FALCON_HAS_OWN_ATTENTION
 
 FAMILIES = ("llama", "gpt2", "phi3", "falcon", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_next", "nemotron_h")
 SHARED_KV = tiny(
@@ -18,8 +18,7 @@ GROUPED_FALCON = tiny("falcon", new_decoder_architecture=True, num_attention_hea
 def test_what_the_graph_allows_computes_the_same_model(config):
     small = job(config, training={"precision": "fp32"})
     graph = graph_of(small)
-    # In Transformers 5.17, Falcon still has attention code of its own, which neither tp nor cp can split.
-    is_own = config["model_type"] == "falcon" and not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS")
+    is_own = config["model_type"] == "falcon" and FALCON_HAS_OWN_ATTENTION
     assert graph.attention == ("sdpa" if is_own else "autopar")
     assert graph.unsupported.keys() - {"ep"} == ({"cp"} if is_own else set())
     assert {block.path for block in graph.blocks if not block.splits} == (

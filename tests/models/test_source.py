@@ -8,6 +8,7 @@ from autopar.errors import InputError
 from autopar.graph.cache import graph_of
 from autopar.models.source import presets, source_of
 from tests.helpers import SHARED, config_file, job, needs_shared, tiny
+from tests.helpers.versions import FALCON_HAS_OWN_ATTENTION
 
 # Of the published configs, as Transformers builds them. The last two follow from their dimensions.
 PARAMETERS = {
@@ -46,7 +47,8 @@ def test_published_configs(row):
         return
     graph = graph_of(published)
     assert (graph.parameter_count, len(graph.layers)) == (int(row["parameters"]), int(row["layers"]))
-    assert graph.attention == "autopar"
+    is_own = graph.model_type == "falcon" and FALCON_HAS_OWN_ATTENTION
+    assert graph.attention == ("sdpa" if is_own else "autopar")
     assert not {"tp", "pp", "train"} & graph.unsupported.keys()
 
 
