@@ -202,7 +202,7 @@ class DtypesSection(_DtypeOptions):
     """The formats in which the states are stored."""
 
     frozen_weights: Annotated[Literal["auto", "fp32", "nf4", "int4"], AnyCase] = "auto"
-    """How a [frozen base](fine-tuning.md#the-frozen-base) is stored. `auto` is the compute precision, because
+    """How a [frozen base](lora.md#the-frozen-base) is stored. `auto` is the compute precision, because
     a search never quantizes a model."""
 
     @model_validator(mode="before")
@@ -252,16 +252,16 @@ class TrainingSection(_TrainingOptions):
     """The format of the trained model. With `auto`, each tensor keeps the dtype that it has in the base."""
     save_without_overrides: Flag = False
     """Train with `plan_overrides` that change the mathematics, though [the saved
-    model](fine-tuning.md#what-is-saved) will lack them."""
+    model](saving.md#overrides) will lack them."""
     seed: Whole = 0
     """Seeds the random weights, the dropout and the order of the rows."""
     freeze: tuple[Text, ...] = ()
     """Globs of parameters or modules that do not train, such as `model.layers.0`."""
     lora: LoraSection | None = None
-    """With this section, even an empty one, only [adapters](fine-tuning.md#loras-options) train."""
+    """With this section, even an empty one, only [adapters](lora.md#loras-options) train."""
     reference_model: Flag = False
-    """Leave room and time for [a frozen reference model](own-loop.md#a-reference-model) in your own loop. It
-    needs engine `torch`."""
+    """Leave room and time for [a frozen reference model](parallel-model.md#a-reference-model) in your own
+    loop. It needs engine `torch`."""
     router_bias_rate: NonNegative = 1e-3
     """How far a step moves the balancing bias of a router that has one."""
     low_precision: LowPrecisionSection = Field(default_factory=LowPrecisionSection)
