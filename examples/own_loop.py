@@ -13,7 +13,7 @@ job = autopar.load_job(sys.argv[1])
 model = autopar.parallelize(job)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 rows, seq_len = job.training.global_batch_size, job.training.seq_len
-generator = torch.Generator().manual_seed(0)  # Every rank draws the same batch.
+generator = torch.Generator().manual_seed(0)  # every rank draws the same batch
 
 for step in range(10):
     input_ids = (torch.randint(64, (rows, 1), generator=generator) + torch.arange(seq_len)) % 64
@@ -25,5 +25,4 @@ for step in range(10):
     if torch.distributed.get_rank() == 0:
         print(f"step {step + 1}: loss {loss:.3f}")
 
-model.save_pretrained("out/final")
 torch.distributed.destroy_process_group()

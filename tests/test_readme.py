@@ -25,7 +25,7 @@ def test_its_commands_run_and_the_first_prints_what_it_shows(tmp_path, monkeypat
     )
     monkeypatch.chdir(tmp_path)
     commands = re.findall(r"(?m)^scripts/autopar (.*)$", "".join(blocks("sh")).replace("\\\n", ""))
-    printed = [run_command(capfd, *shlex.split(command)).out for command in commands]
+    printed = [run_command(capfd, *shlex.split(command, comments=True)).out for command in commands]
     assert len(printed) >= 7 and all(printed)
     assert printed[0].split() == blocks("")[0].split()
     assert (tmp_path / "studies/out/final/model.safetensors").is_file()
@@ -39,8 +39,18 @@ def test_the_python_example_runs_and_its_page_lists_every_public_name(monkeypatc
     assert [name for name in autopar.__all__ if f"`{name}" not in page] == []
 
 
-def test_its_job_loads():
-    assert autopar.load_job(yaml.safe_load(blocks("yaml")[0])).cluster.devices == 32
+def test_it_shows_the_job_that_it_plans():
+    job = (ROOT / "studies/llama-3.1-70b-ethernet.yaml").read_text()
+    assert yaml.safe_load(blocks("yaml")[0]) == yaml.safe_load(job)
+
+
+def test_its_winner_is_a_pipeline_of_more_than_twice_the_speed_of_fsdp():
+    winner = re.search(r"(?m)^1 .*", blocks("")[0])[0].split()
+    assert int(winner[5]) > 1 and float(winner[-1].removesuffix("x")) > 2
+
+
+def test_it_links_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in README] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

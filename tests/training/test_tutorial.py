@@ -2,18 +2,17 @@
 
 import json
 import re
-import shutil
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.helpers import ROOT
 from tests.helpers.commands import run_command
+from tests.helpers.guides import commands_of, guide, save_files
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGE = (ROOT / "docs/fine-tuning.md").read_text()
+PAGE = guide("fine-tuning.md")
 
 
 def read_rows(path):
@@ -38,10 +37,10 @@ def test_the_tutorial(tmp_path, monkeypatch, capfd):
         snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"])
     except OSError as error:
         pytest.skip(f"cannot download {MODEL}: {error}")
-    shutil.copytree(ROOT / "examples/fine_tuning", tmp_path, dirs_exist_ok=True)
+    save_files(PAGE, tmp_path)
     monkeypatch.chdir(tmp_path)
-    for command in re.findall(r"^autopar (.*)$", PAGE, re.MULTILINE):
-        run_command(capfd, *command.split())
+    for words in commands_of(PAGE):
+        run_command(capfd, *words)
     expected = pretrained_loss(read_rows(tmp_path / "chat.jsonl"))
     for run in ("full", "lora"):
         losses = [row["loss"] for row in read_rows(tmp_path / run / "metrics.jsonl")]
