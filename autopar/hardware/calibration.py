@@ -25,6 +25,15 @@ MOST_EFFICIENCY = 0.99
 _WIDEST_FACTOR = 1e30
 _SPREAD_PER_MEDIAN = 1.48  # Of normal errors, the standard deviation is this many median errors.
 _LEAST_SPREAD = 0.02
+# The kernels' figures that the factors of format 1 multiply, by today's entry in efficiency.yaml.
+_FORMAT_1_FIGURES = ("matmul", "fp8_matmul", "attention", "tuned_attention", "matmul_ramp", "softmax_width")
+_FORMAT_1_KERNELS = {
+    "ampere": (0.755, 0.60, 0.48, 0.72, 190, 62),
+    "hopper": (0.62, 0.60, 0.31, 0.77, 190, 62),
+    "blackwell": (0.62, 0.60, 0.31, 0.77, 190, 62),
+    "cdna3": (0.45, 0.43, 0.22, 0.40, 190, 62),
+    "ascend": (0.56, 0.60, 0.36, 0.36, 190, 62),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +44,7 @@ class Calibration:
     relative standard deviation that a new run is expected to have.
     """
 
+    version: int = CALIBRATION_FORMAT_VERSION  # It says which figures the factors multiply.
     device: str
     engine: str
     factors: dict[str, float] = field(default_factory=dict)
@@ -47,7 +57,7 @@ class Calibration:
     memory_spread: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": CALIBRATION_FORMAT_VERSION} | vars(self)
+        return dict(vars(self))
 
     def save(self, path: str | Path) -> None:
         Output(Path(path), "calibration", force=True).write(dump_yaml(self.to_dict()))
@@ -69,7 +79,7 @@ class Calibration:
                 raise InputError(f"{where} has an unknown factor {name}; {suggest(name, known)}")
             if not (abs(factor) < _WIDEST_FACTOR and (name in ADDED or factor > 1 / _WIDEST_FACTOR)):
                 raise InputError(f"{where} has {name}: {factor}; it must be above 0 and of a likely size")
-        return cls(**stored.model_dump(exclude={"version"}))
+        return cls(**stored.model_dump())
 
 
 class _File(Section):
@@ -91,9 +101,22 @@ def stated_calibration(stated: str | Mapping[str, Any]) -> Calibration:
     return Calibration.load(stated) if isinstance(stated, str) else Calibration.from_dict(stated)
 
 
+def as_fitted_on(hardware: Hardware, kernels: str, calibration: Calibration) -> Hardware:
+    """The catalog's figures as they were when the calibration was fitted, since its factors correct those."""
+    if calibration.version > 1 or kernels not in _FORMAT_1_KERNELS:
+        return hardware
+    figures = dict(zip(_FORMAT_1_FIGURES, _FORMAT_1_KERNELS[kernels], strict=True))
+    return replace(hardware, efficiency=replace(hardware.efficiency, **figures))
+
+
 def calibrated(hardware: Hardware, calibration: Calibration) -> Hardware:
+    hardware = with_factors(hardware, calibration.factors)
+    if calibration.version == 1 and hardware.efficiency.cudnn_gain:
+        # Format 1 has one rate for all of PyTorch's attention, which holds whatever cuDNN gained in its runs.
+        one_rate = replace(hardware.efficiency, cudnn_attention=hardware.efficiency.attention, cudnn_gain=1.0)
+        hardware = replace(hardware, efficiency=one_rate)
     return replace(
-        with_factors(hardware, calibration.factors),
+        hardware,
         basis="calibrated",
         calibrated_engine=calibration.engine,
         time_spread=calibration.time_spread or _spread_from(calibration.time_error_after),

@@ -9,7 +9,7 @@ from autopar.config.device_names import catalog_name, device_entries, is_lone_ca
 from autopar.config.files import read_packaged_yaml
 from autopar.config.job import ClusterSection
 from autopar.errors import InputError, suggest
-from autopar.hardware.calibration import Calibration, calibrated, stated_calibration
+from autopar.hardware.calibration import Calibration, as_fitted_on, calibrated, stated_calibration
 from autopar.hardware.figures import GIB, Efficiency, Hardware
 from autopar.hardware.profile import with_profile
 
@@ -37,10 +37,12 @@ def kernels_of(device: str) -> str:
 def hardware_of(cluster: ClusterSection, calibration: Calibration | None = None) -> Hardware:
     """Return the cluster's figures. `calibration`, if given, replaces the one that the cluster names."""
     hardware = _uncalibrated(cluster)
-    if cluster.profile:
-        hardware = with_profile(hardware, cluster.profile)
     if calibration is None and cluster.calibration:
         calibration = stated_calibration(cluster.calibration)
+    if calibration:
+        hardware = as_fitted_on(hardware, kernels_of(cluster.device), calibration)
+    if cluster.profile:
+        hardware = with_profile(hardware, cluster.profile)
     if calibration is None:
         return hardware
     if calibration.device != hardware.device:
