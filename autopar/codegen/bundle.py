@@ -5,7 +5,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,11 @@ from autopar.codegen.spec import (
 from autopar.config.files import write_atomically
 from autopar.config.job import Job
 from autopar.errors import AutoparError, AutoparWarning, InputError
+from autopar.models.source import presets
 from autopar.parallel.blueprint import blueprint_of
 from autopar.plan.workload import workload_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_FILE = "metadata.json"
 _LOCK_FILE = ".lock"
 _LOCK_TIMEOUT_S = 120
@@ -57,6 +58,7 @@ class Bundle:
 
     spec: CodegenSpec
     text: str
+    format_1_text: str  # The same, but its blocks have no `entries`.
 
     @property
     def path(self) -> Path:
@@ -94,6 +96,12 @@ class Bundle:
         message = (
             f"{self.path} was edited by hand and runs as it is; `verify` and `estimate` do not see the edit"
         )
+        lacks_entries = self.text != self.format_1_text and "entries=" not in found.text
+        if lacks_entries and self.spec.parallel_dims["sequence_parallel"]:
+            message += (
+                ". Its blocks have no `entries`, so they save their whole input and take more memory than "
+                f"estimated; make your edit again after {_DISCARD}"
+            )
         warnings.warn(message, AutoparWarning, stacklevel=2)
         return Modeling(found.text, str(self.path), is_edited=True)
 
@@ -124,6 +132,8 @@ class Bundle:
             return Drift(
                 text, "cannot be matched to the job" if edited else f"has metadata that {metadata}", edited
             )
+        if edited and self._is_of_this_job_in_format_1(metadata):
+            return Drift(text, None, edited)
         if metadata["signature"] != self.spec.signature:
             changed = _changed_keys(metadata["spec"], self.spec.to_dict())
             return Drift(
@@ -133,11 +143,23 @@ class Bundle:
             return Drift(text, "is stale: autopar now generates other code for this job", edited)
         return Drift(text, None, edited)
 
+    def _is_of_this_job_in_format_1(self, metadata: dict[str, Any]) -> bool:
+        """Such code still gives the right gradients, so an edit of it may run."""
+        if metadata["version"] != 1 or metadata["file_sha256"] != _sha256(self.format_1_text):
+            return False
+        # The presets have gained fields since then, which is no change of the job.
+        return metadata["signature"] == self.spec.signature or (
+            self.spec.source["model_id"] in presets()
+            and _changed_keys(metadata["spec"], self.spec.to_dict()) == ["source.config_sha256"]
+        )
+
 
 def bundle_of(job: Job) -> Bundle:
     spec, job = project_codegen_spec(job), as_launched(job)
     title = " ".join(filter(None, (portable_name(spec), f"({spec.source['architecture']})")))
-    return Bundle(spec, render(job, blueprint_of(workload_of(job)), title))
+    blueprint = blueprint_of(workload_of(job))
+    bare = {kind: tuple(replace(b, entries=()) for b in blocks) for kind, blocks in blueprint.blocks.items()}
+    return Bundle(spec, render(job, blueprint, title), render(job, replace(blueprint, blocks=bare), title))
 
 
 def clean(job: Job, force: bool = False) -> list[Path]:

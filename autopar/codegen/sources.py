@@ -11,14 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from autopar.compat.hugging_face import PROVENANCE_KEYS
-from autopar.config.job import Job, folder_of
+from autopar.config.job import Job, ModelSection, folder_of
 from autopar.config.overrides import TARGET_KEY
 from autopar.graph.cache import digest
 from autopar.graph.records import ModelGraph
-from autopar.models.source import source_of
+from autopar.models.source import presets, source_of
 from autopar.models.spec import import_beside, spec_of
 from autopar.modules.entries import Entries, replacement_of
 from autopar.modules.targets import import_target
+
+# A resumed run reads its preset's earlier config from a file that has the preset's name and this suffix.
+OLD_PRESET_SUFFIX = ".as-started.json"
 
 
 def source_fields(job: Job, graph: ModelGraph) -> dict[str, Any]:
@@ -27,7 +30,7 @@ def source_fields(job: Job, graph: ModelGraph) -> dict[str, Any]:
         home = getattr(getattr(builder, "func", builder), "__module__", "")
         name, config, file_digest = job.model.name, None, _job_module_digest(job) or _module_digest(home)
     else:
-        source = source_of(job.model)
+        source = source_of(_as_stated(job.model))
         config = digest({key: value for key, value in source.config.items() if key not in PROVENANCE_KEYS})
         name, file_digest = source.name, _modeling_digest(graph.model_type, graph.architecture)
     return {
@@ -38,6 +41,15 @@ def source_fields(job: Job, graph: ModelGraph) -> dict[str, Any]:
         "config_sha256": config,
         "transformers_version": version("transformers"),
     }
+
+
+def _as_stated(model: ModelSection) -> ModelSection:
+    """Names the preset in place of its earlier config, so that a resumed run keeps its job's bundle."""
+    file_name = Path(model.pretrained_model_name_or_path or "").name
+    preset = file_name.removesuffix(OLD_PRESET_SUFFIX)
+    if preset != file_name and preset in presets():
+        return model.model_copy(update={"pretrained_model_name_or_path": preset})
+    return model
 
 
 def target_digests(job: Job, entries: Entries) -> dict[str, list[str]]:

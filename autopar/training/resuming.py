@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autopar.codegen.sources import OLD_PRESET_SUFFIX
 from autopar.config.files import write_atomically
 from autopar.config.job import RANDOM_WEIGHTS, Job
 from autopar.config.loading import with_values
@@ -20,7 +21,6 @@ from autopar.training.manifest import DamagedError, Manifest
 from autopar.training.output import CHECKPOINTS, FINAL, output_folder
 from autopar.weights.files import has_safetensors
 
-_OLD_PRESET_FILE = "preset-as-started.json"
 _WEIGHTS_KEY = "the fingerprint of the pretrained weights"
 
 
@@ -88,6 +88,6 @@ def _format_1_defaults(job: Job, saved: Identity, folder: Path) -> dict[str, Any
         had = {key.split(".")[2] for key in saved.fixed if key.startswith("model.config.")}
         old = {key: value for key, value in source.config.items() if key in had}
         if old != source.config:
-            write_atomically(path := folder / _OLD_PRESET_FILE, json.dumps(old, indent=1))
+            write_atomically(path := folder / f"{source.name}{OLD_PRESET_SUFFIX}", json.dumps(old, indent=1))
             values |= {"model.pretrained_model_name_or_path": str(path)}
     return values

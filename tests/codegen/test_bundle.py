@@ -104,7 +104,7 @@ def test_a_broken_edit_is_refused_before_launch(old, new, message):
         bundle().to_run().blueprint(load_job("job.yaml"))
 
 
-@pytest.mark.parametrize("damage", [b"", b"[]", b"\xff{", b'{"version": 1}', b'{"version": 2}', None])
+@pytest.mark.parametrize("damage", [b"", b"[]", b"\xff{", b'{"version": 1}', b'{"version": 3}', None])
 def test_damaged_metadata_loses_nothing(damage):
     def spoil():
         METADATA.unlink() if damage is None else METADATA.write_bytes(damage)
