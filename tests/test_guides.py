@@ -28,6 +28,7 @@ def megatron_log(step_time_s, batch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:train.log lacks the trainer")
 def test_pre_training(tmp_path, monkeypatch, capfd):
     page = guide("pre-training.md")
     save_files(page, tmp_path)
