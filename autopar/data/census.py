@@ -93,7 +93,7 @@ def _taken(job: Job, vocab_size: int, validation: bool) -> Census:
     data = job.data
     is_from_dataset = data.dataset and not (validation and data.validation_path)
     if is_from_dataset and not os.path.exists(data.dataset or ""):
-        raise InputError(f"data.dataset {data.dataset} is not downloaded for a price; run `autopar data`")
+        raise InputError(f"data.dataset {data.dataset} is not downloaded for a price")
     source, tokenizer = job_source(job, validation), JobTokenizer(job)
     assert source is not None
     sample = sample_of(source)

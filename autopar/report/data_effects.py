@@ -3,6 +3,7 @@
 from autopar.analysis.data_effects import DataChange, data_effects
 from autopar.config.job import Job
 from autopar.cost.estimate import Estimate
+from autopar.plan.padding import pads_to_longest_row
 from autopar.report.terminal import say
 
 
@@ -12,6 +13,9 @@ def show_data_effects(job: Job, estimate: Estimate) -> None:
         return
     if found.why_unknown:
         say(f"\nData: priced at the full {job.training.seq_len:,} tokens a row, because {found.why_unknown}")
+        # A corpus for pre-training is too large to download for this, and its trainers fill every row anyway.
+        if job.data.dataset and pads_to_longest_row(job):
+            say("`autopar data` reads the data set, and later prices then follow its lengths.")
         return
     hours = f"; an epoch takes {estimate.epoch_hours:.3g} hours" if estimate.epoch_hours else ""
     say(

@@ -121,7 +121,8 @@ def show_search(job: Job, result: "SearchResult", is_interrupted: bool = False) 
         say("These options may change the numbers or need more software. Allowing them gains at least:")
     for found in result.opt_in_gains:
         say(f"  {found.speedup - 1:>+6.1%}  {' '.join(f'--set {key}=auto' for key in found.values)}")
-    say(f"Study {result.study}: {result.trials:,} trials. {_verdict(result, is_interrupted)}")
+    trials = "1 trial" if result.trials == 1 else f"{result.trials:,} trials"
+    say(f"Study {result.study}: {trials}. {_verdict(result, is_interrupted)}")
 
 
 def _show_ranking(result: "SearchResult", baseline: float | None) -> None:
@@ -180,8 +181,8 @@ def _show_risk(job: Job, result: "SearchResult") -> None:
     if result.riskier:
         risky, plan = result.riskier.estimate, describe_plan(result.riskier.job)
         say(
-            f"A riskier plan is {best.step_time_s / risky.step_time_s - 1:.1%} faster, with a "
-            f"{describe_chance(risky.fit_probability)} chance of fitting: {plan}. "
+            f"A riskier plan is {best.step_time_s / risky.step_time_s - 1:.1%} faster, and its chance "
+            f"of fitting is {describe_chance(risky.fit_probability)}: {plan}. "
             "To rank such plans, --set search.min_fit_probability=0."
         )
     fastest_s, slowest_s = best.step_time_range_s

@@ -10,6 +10,7 @@ from autopar.plan.workload import workload_of
 from autopar.search.space.variations import label_of
 
 _AXIS_NAMES = {"tp": "tensor", "cp": "context", "ep": "expert", "pp": "pipeline"}
+_OFFLOADS = {False: "offloads nothing", "optimizer": "offloads the optimizer", True: "offloads all states"}
 
 
 def describe_plan(job: Job) -> str:
@@ -35,6 +36,8 @@ def describe_difference(plan: Plan, other: Plan) -> str:
             words.append(f"has {axis} {size} instead of {others}")
     if (own := _sharding(plan)) != (theirs := _sharding(other)):
         words.append(f"uses {own or 'no data parallelism'}" + f" instead of {theirs}" * bool(own and theirs))
+    if plan.offload != other.offload:
+        words.append(_OFFLOADS[plan.offload])
     if plan.devices != other.devices:
         words.append(f"runs on {plan.devices:,} devices")
     return ", ".join(words) or "differs only in its options"

@@ -66,6 +66,9 @@ def test_differences_are_told_in_the_field_s_words():
     assert (
         describe_difference(hybrid.changed(tp_size=4), hybrid) == "has tp 4 instead of 2, runs on 16 devices"
     )
+    assert (
+        describe_difference(fsdp.changed(offload=True), fsdp.changed(offload=False)) == "offloads all states"
+    )
 
 
 @pytest.fixture
