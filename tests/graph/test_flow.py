@@ -25,7 +25,7 @@ def graph_with(style="nano", **sizes):
 @pytest.mark.parametrize("style", own_models.LAYERS)
 def test_attention_and_mlp_are_split_whatever_their_names(style):
     graph = graph_with(style)
-    assert [(block.kind, bool(block.splits)) for block in graph.blocks] == [
+    assert sorted((block.kind, bool(block.splits)) for block in graph.blocks) == [
         ("attention", True),
         ("mlp", True),
     ]
@@ -33,6 +33,14 @@ def test_attention_and_mlp_are_split_whatever_their_names(style):
     (layer,) = graph.layer_types
     assert [p.role for p in layer.parameters].count("row_wise") == 2
     assert all(op.sharding == "split" for op in layer.ops if op.matmul or op.core)
+
+
+@pytest.mark.parametrize(
+    ("style", "entries"), [("grouped", ("alpha",)), ("rewired", ()), ("stopped", ()), ("twice", ())]
+)
+def test_only_plain_calls_of_plain_linears_are_left_to_async_tp(style, entries):
+    found = {block.kind: block.entries for block in graph_with(style).blocks}
+    assert found == {"attention": ("alpha", "gamma", "delta"), "mlp": entries}
 
 
 def test_a_table_of_few_positions_is_traced_and_limits_the_length():

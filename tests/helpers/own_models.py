@@ -1,6 +1,7 @@
 """Models as researchers write them, under names that say nothing of their roles. Jobs name this module."""
 
 import math
+from types import MethodType
 
 import torch
 from torch import nn
@@ -135,6 +136,39 @@ class WithResidual(nn.Module):
         return x + self.down(self.up(x).relu())
 
 
+class Rewired(Gated):
+    """Its last linear has been given another forward."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.beta.forward = MethodType(lambda own, x: nn.Linear.forward(own, x.tanh()), self.beta)
+
+
+class Stopped(nn.Module):
+    """Its gate takes no gradient."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.gate_proj, self.up_proj = (nn.Linear(width, 2 * width, bias=False) for _ in range(2))
+        self.down_proj = nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        with torch.no_grad():
+            gate = self.gate_proj(x)
+        return self.down_proj(self.up_proj(x) * gate)
+
+
+class Twice(nn.Module):
+    """It calls one linear twice, and overwrites the first result."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 2 * width, bias=False), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return self.down(self.up(x).relu_() * self.up(x))
+
+
 def sequential(width):
     return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.Dropout(0.0))
 
@@ -181,6 +215,9 @@ LAYERS = {
     "grouped": lambda width, heads: Layer(width, Grouped(width, heads), Gated(width)),
     "counting": lambda width, heads: Layer(width, CountsItself(width, heads), WithResidual(width)),
     "sliced": lambda width, heads: Layer(width, Sliced(width, heads), Gated(width)),
+    "rewired": lambda width, heads: Layer(width, Grouped(width, heads), Rewired(width)),
+    "stopped": lambda width, heads: Layer(width, Grouped(width, heads), Stopped(width)),
+    "twice": lambda width, heads: Layer(width, Grouped(width, heads), Twice(width)),
     "inline": Inline,
 }
 
