@@ -2,6 +2,8 @@
 
 import torch
 import torch._dynamo
+import torch._functorch.config
+from torch._ops import HigherOrderOperator
 
 from autopar.compat.pytorch import TorchDispatchMode
 
@@ -14,17 +16,27 @@ IN_PROGRAM_ORDER = {"reorder_for_peak_memory": False}
 class ModeOverCompiledCode(TorchDispatchMode):
     """A mode under which Dynamo still compiles. It sees only the ops that compiled code leaves to ATen."""
 
+    # A graph with a checkpoint inside wraps its random ops, SDPA among them, in such an operator.
+    supports_higher_order_operators = True
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
 
+def is_higher_order(op: object) -> bool:
+    """Whether the op runs another that it is given. It then has no schema."""
+    return isinstance(op, HigherOrderOperator)
+
+
 def keep_graphs_stable() -> None:
-    """Makes a recomputation run the graph that its forward ran.
+    """Makes a recomputation run the graph that its forward ran, with the same random numbers.
 
     By default Dynamo tries its newest graph first, which may be a dynamic one that saves other tensors. It
-    also stops compiling a function after eight graphs.
+    also stops compiling a function after eight graphs. On a GPU, dropout in a checkpoint within a graph draws
+    from generators of the graph's own, which no seed and no checkpoint around the graph resets.
     """
+    torch._functorch.config.graphsafe_rng_functionalization = False
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_PER_FUNCTION)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.compat.compiler import ModeOverCompiledCode
+from autopar.compat.compiler import ModeOverCompiledCode, is_higher_order
 from autopar.compat.pytorch import (
     argument_names,
     is_fused_attention,
@@ -45,7 +45,8 @@ class SelectingMode(ModeOverCompiledCode):
         return super().__enter__()
 
     def chooses(self, op: Any, types: Any, args: Any, kwargs: Any) -> bool:
-        if types:  # The op has a subclass, such as a DTensor, whose storage cannot be watched for writes.
+        # With `types`, the op has a subclass, such as a DTensor, whose storage cannot be watched for writes.
+        if types or is_higher_order(op):
             return False
         self._matmuls += op in _MATMULS
         is_chosen = self._matmuls % 2 == 1 if op in _MATMULS else _is_plain_attention(op, args, kwargs)
@@ -58,13 +59,16 @@ class _SavingMode(SelectingMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if mutates_input(op):
+        if not is_higher_order(op) and mutates_input(op):
             written = _storages((args[:1], kwargs.get("out")))
             for place in [place for place, output in self.kept.items() if written & _storages(output)]:
                 del self.kept[place]
         output = op(*args, **kwargs)
         if self.chooses(op, types, args, kwargs):
-            self.kept[self.chosen] = tree_map(lambda x: x.detach() if isinstance(x, Tensor) else x, output)
+            # A model may compile a part of itself. Such code passes `out`, and its tensors need no gradient.
+            may_be_compiled = "out" in kwargs if op in _MATMULS else not args[0].requires_grad
+            keep = _copy if may_be_compiled else Tensor.detach
+            self.kept[self.chosen] = tree_map(lambda x: keep(x) if isinstance(x, Tensor) else x, output)
         return output
 
 
