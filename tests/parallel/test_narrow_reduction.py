@@ -27,6 +27,10 @@ JOBS = {name: overridden("llama", training=NARROW, **plan) for name, plan in PLA
 TOLERANCE = 0.02
 
 
+def errors_of(expected, found):
+    return comparison._errors(expected, found, torch.linalg.vector_norm, negligible=1e-3)
+
+
 def in_both_formats(cases):
     return {
         name: [
@@ -50,16 +54,17 @@ def outcomes():
 def test_every_gradient_is_the_fp32_reductions_but_for_rounding(outcomes, case):
     wide, narrow = outcomes[1][case]
     assert {gradient.dtype for gradient in narrow.gradients.values()} == {torch.float32}
-    assert 0 < max(comparison._errors(wide, narrow, 2).values()) < TOLERANCE
+    assert 0 < max(errors_of(wide, narrow).values()) < TOLERANCE
 
 
 def test_the_tolerance_would_catch_a_missing_rank(outcomes):
     each, (batch,) = outcomes[0]["FSDP"]
     each = with_values(each, {"training.precision": "fp32", "training.dtypes.gradients": "fp32"})
     kept = len(batch["input_ids"]) * 3 // 4
-    whole, part = (comparison._plain(each, {k: v[:n] for k, v in batch.items()}) for n in (None, kept))
+    fewer = {name: rows[:kept] for name, rows in batch.items()}
+    whole, part = comparison.plain_outcomes(each, [batch, fewer], torch.device("cpu"))
     part = replace(part, gradients={name: 3 / 4 * gradient for name, gradient in part.gradients.items()})
-    errors = comparison._errors(whole, part, 2)
+    errors = errors_of(whole, part)
     assert min(errors[name] for name in whole.gradients) > 5 * TOLERANCE
 
 
