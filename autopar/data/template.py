@@ -163,8 +163,8 @@ class ChatTemplate:
             ]
         elif self._wants_parts:
             formed["content"] = [{"type": "text", "text": message["content"]}]
-        if "reasoning_content" in message:  # Transformers adds the third name, `thinking`
-            formed["reasoning"] = message["reasoning_content"]
+        if "reasoning_content" in message:  # Templates read it under any of three names.
+            formed["reasoning"] = formed["thinking"] = message["reasoning_content"]
         if self._wants_json_text and "tool_calls" in message:
             formed["tool_calls"] = [
                 call | {"function": call["function"] | {"arguments": _as_text(call["function"]["arguments"])}}

@@ -57,7 +57,8 @@ def make_environment(end: str, folder: Path) -> None:
 def run_suite(folder: Path, arguments: list[str]) -> int:
     """Runs pytest so that the commands and ranks that it starts also use `folder`, and this checkout."""
     path = os.pathsep.join([str(folder / "bin"), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
+    # pip compiled nothing, so without kept bytecode every process would compile PyTorch's sources again.
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
     command = [folder / "bin" / "python", "-m", "pytest", "-n", "2", "--dist", "loadfile", *arguments]
     return subprocess.run(command, cwd=ROOT, env=environment).returncode
 
