@@ -13,6 +13,9 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 """
 MODEL = '''
+if not hasattr(transformers.TrainingArguments, "activation_checkpointing"):  # As in Transformers 5.17.
+    ARGUMENTS["gradient_checkpointing"] = ARGUMENTS.pop("activation_checkpointing")
+
 
 def load_model(dtype, folder=WEIGHTS, revision=REVISION, **more):
     config = transformers.AutoConfig.for_model(**CONFIG) if CONFIG else None

@@ -14,6 +14,7 @@ from autopar.verify.twin.building import CannotShrinkError, twin_of
 from tests.helpers import SHARED, job, needs_shared, save_job, spec_job, tiny
 from tests.helpers.families import FAMILIES
 from tests.helpers.plain_model import Model
+from tests.helpers.versions import needs_model_type
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 12, "num_key_value_heads": 8}
 MIXTRAL = {"model_type": "mixtral", "num_hidden_layers": 12, "num_local_experts": 64}
@@ -155,6 +156,7 @@ def test_a_scan_crosses_a_chunk_and_cp_treats_its_heads_alike(cp_size, trait, tm
     assert_trains(twin)
 
 
+@needs_model_type("qwen4_text")
 def test_grouped_queries_survive_in_a_family_that_attends_in_its_own_way(tmp_path):
     twin = twin_of(large({"model_type": "qwen4_text", "num_hidden_layers": 4}), tmp_path)
     assert config_for(twin).num_key_value_heads < config_for(twin).num_attention_heads
