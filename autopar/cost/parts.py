@@ -5,6 +5,7 @@ All layers of one type cost the same, so a pipeline rank costs the sum of the pa
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -57,6 +58,11 @@ class Parts:
     def totals(self) -> np.ndarray:
         """How many of each part the model has."""
         return np.append(np.bincount(self.of_layer), (1, 1)).astype(float)
+
+    @cached_property
+    def neighbours(self) -> list[tuple[int, int]]:
+        """The distinct pairs of a layer's part and the next layer's."""
+        return sorted(set(pairwise(self.of_layer.tolist())))
 
     @cached_property
     def is_layer(self) -> np.ndarray:

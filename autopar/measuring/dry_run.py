@@ -84,7 +84,8 @@ def _tensor_gib(stage: RankEstimate) -> float:
 def _micro_batches_to_run(plan: Plan, count: int) -> int:
     """Returns how many micro-batches reach the peak, which later ones only repeat."""
     if plan.pp_size == 1:
-        return min(count, 2)
+        # Under ZeRO-2, the first has no gradients yet, and the last frees the weights as it goes.
+        return min(count, 3 if plan.zero_stage == 2 else 2)
     if plan.pp_schedule == "1f1b":
         return min(count, plan.pp_size + 2)
     is_periodic = plan.pp_schedule != "gpipe" and count % plan.pp_size == 0

@@ -23,6 +23,8 @@ from autopar.plan.workload import workload_of
 from autopar.training.memory import LiveTensors
 from autopar.training.state import TrainingState
 
+_ATTENTION_BACKWARD = "autopar::fused_attention_backward"
+
 
 def peak_bytes(job: Job, blueprint: Blueprint, rank: int) -> int:
     """Returns a rank's peak for a CPU `job`. One step is enough, as the optimizer's states precede it."""
@@ -104,6 +106,10 @@ class _FakeTensors(LiveTensors):
                 return 1e6  # a loss or a norm: finite, and large enough to be clipped
         elif func is GROUPED_MATMUL and DTensor not in types:
             func = _grouped_matmul
+        elif func.name() == _ATTENTION_BACKWARD:
+            gradients = super().__torch_dispatch__(func, types, args, kwargs)
+            self._see(_expanded_gradients(*args))
+            return gradients
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _see(self, tensor: Any) -> None:
@@ -119,6 +125,14 @@ def _grouped_matmul(left: Tensor, right: Tensor, offsets: Tensor, *rest: Any, **
     """Gives a grouped matmul's result shape in any dtype, as PyTorch's fake kernel takes only bf16."""
     groups = (len(offsets),) if right.dim() == 2 and left.dim() == 2 else ()
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+def _expanded_gradients(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    """Stands for what a fake op leaves out: FlashAttention's gradients of keys and values by query head."""
+    *_, window, chunk, _ = rest
+    (rows, queries, heads, width), (keys, kv_heads) = query.shape, key.shape[1:3]
+    seen = min(keys, queries + (window or chunk or keys))
+    return query.new_empty(rows, seen, heads * (heads > kv_heads), width + value.shape[3])
 
 
 def _balance_routing(model: ParallelModel) -> None:

@@ -54,7 +54,7 @@ def data_parallel_costs(pricer: Pricer, plans: Candidates, own: States, passes: 
     adding_s = exposed_s(adding_s, passes.weight_grad_s, profile.accumulation_overlap)
     hooks_s = 2 * hardware.efficiency.hooks_s * profile.computes_with_copies(workload, plans)
     # The two ends of a pipeline each hold a tied embedding, and exchange its gradient.
-    tied_s = stage_group(pricer, plans).send_s(own.gradient_bytes[:, pricer.parts.head, None])
+    tied_s = stage_group(pricer, plans).send_s(own.shard_gradient_bytes[:, pricer.parts.head, None])
     runs = pipeline_runs(plans, workload.global_batch_size)
     return Costs(
         micro_items_s={

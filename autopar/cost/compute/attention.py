@@ -71,6 +71,7 @@ class Attentions(MixerTable):
         super().__init__(workload, profile, "attention")
         self.keys = self.row(lambda group, op: keys_seen(op.core, group.seq_len))
         self.reach = self.row(lambda m, op: min(op.core.window or op.core.chunk or m.seq_len, m.seq_len))
+        self.kv_heads = self.row(lambda _, op: op.core.kv_heads)
         self.drops = self.row(lambda _, op: op.core.dropout, bool)
         self.alters = self.row(lambda _, op: op.core.alters_scores, bool)
         self.kernel = self.row(lambda group, op: kernel_for(workload, op.core, group.seq_len), int)
@@ -121,6 +122,20 @@ class Attentions(MixerTable):
             saved_bytes=kept,
             output_bytes=output_bytes + 4 * queries,  # With each query's log-sum-exp.
         )
+
+    def gathered_gradient_bytes(self, plans: Candidates) -> np.ndarray:
+        """By part, the gradients of keys and values under gather_kv, where the last queries see all keys.
+
+        With grouped heads, FlashAttention and cuDNN first make them for each query head. Either way, they
+        are copied once as they are cut up for their ranks.
+        """
+        width, size = self.ways(plans)[1], self.workload.graph.element_bytes
+        heads, kv_heads = self.heads / width, np.maximum(self.kv_heads / width, 1)
+        seen = np.minimum(self.seq_len, self.seq_len / (2 * plans.cp_size) + self.reach)
+        whole = self.seq_len * kv_heads
+        beside = np.maximum((heads > kv_heads) * heads * seen, whole)
+        elements = plans.micro_batch_size * (self.key_width + self.value_width) * (whole + beside)
+        return self.largest((plans.cp_size > 1) * self._has_backward * size * elements)
 
     def _rate(self, hardware: Hardware) -> float:
         return hardware.fp32_flops_per_s if self.workload.graph.element_bytes == 4 else hardware.flops_per_s

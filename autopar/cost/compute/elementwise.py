@@ -3,20 +3,24 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from operator import sub
 from typing import Any
 
 import numpy as np
 
 from autopar.cost.candidates import Candidates
+from autopar.cost.compute.attention_kernels import Kernel, kernel_for
 from autopar.cost.compute.matmul import is_fp8
-from autopar.cost.compute.tables import Table, Work
+from autopar.cost.compute.tables import Table, Work, block_of
 from autopar.cost.engines import CostProfile
 from autopar.cost.parts import LayerGroup
 from autopar.graph.records import LOGITS, SPLIT, ZERO, Op, Saved
+from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
 from autopar.options.checkpointed_modules import expert_activation
 from autopar.options.policy import Policy, Site
+from autopar.plan.residency import FP32
 from autopar.plan.sharding import is_latent_attention
 from autopar.plan.workload import Workload
 
@@ -78,12 +82,15 @@ class SavedTensors(Table):
         )
         self.shares = [self.row(partial(self._share, is_compiled=each)) for each in (False, True)]
         self.follows_mixing = self.row(_follows_mixing)
+        self.is_inner = self.follows_mixing * self.row(lambda _, item: item.sharding == SPLIT)
         self.is_within_activation = np.array(
             [expert_activation(self.site(index)) for index in range(len(self.entries))], bool
         )
         self.is_within_norm = self.row(
             lambda group, item: group.is_layer and _is_outer_norm(item) and not item.name.endswith(_INPUT)
         )
+        # The top-k of the experts' outputs that fp32 weights combine, and 0 for any other tensor.
+        self.upcast_top_k = self.row(partial(_upcast_top_k, size))
 
     def site(self, index: int, **known: Any) -> Site:
         _, saved = self.entries[index]
@@ -97,6 +104,8 @@ class SavedTensors(Table):
 
     def _share(self, group: LayerGroup, saved: Saved, is_compiled: bool) -> float:
         """What an engine's own model code keeps of a tensor that the code of Transformers keeps."""
+        if not self.workload.engine.is_external and _is_needless_copy(self.workload, group, saved):
+            return 0.0
         if not self.workload.engine.has_own_models:
             return 1.0
         if saved.routed and saved.fusion == "routing":  # It weights each expert's input, not its output.
@@ -128,9 +137,30 @@ class SavedTensors(Table):
         late = np.minimum(of_activation, of_outputs)
         return replace(total, brief_bytes=of_norms * norms, late_bytes=late * activation)
 
+    def combine_bytes(
+        self, plans: Candidates, policies: Sequence[Policy], kept_bytes: np.ndarray
+    ) -> tuple[Array, Array]:
+        """By part, what backward needs where fp32 weights combine the experts' outputs.
+
+        It makes two fp32 products of the outputs' shape, which are the first result. The second, by policy,
+        is the cast of one, unless that takes the room of recomputed outputs. A compiled kernel holds neither.
+        """
+        if self.workload.engine.is_external or not self.upcast_top_k.any():
+            return 0.0, 0.0
+        upcast = FP32 / self.workload.graph.element_bytes
+        outputs = kept_bytes * (self.upcast_top_k > 0) * ~self.is_fused(plans)
+        # The block's gradient arrives beside the residual's, and is upcast too.
+        arriving = (2 + upcast) / np.maximum(self.upcast_top_k, 1)
+        are_saved = [not (policy.wraps_layer or "moe" in policy.wraps_blocks) for policy in policies]
+        return self.largest(outputs * (2 * upcast + arriving)), self.largest(outputs)[..., None] * are_saved
+
     def freed_by_attention(self, kept_bytes: np.ndarray) -> np.ndarray:
         """By part, those that backward has freed by the time that it reaches attention or a scan."""
         return (kept_bytes * self.follows_mixing) @ self._counts
+
+    def freed_by_first_matmul(self, kept_bytes: np.ndarray) -> np.ndarray:
+        """By part, those of them that lie between the matmuls of the MLP or the experts."""
+        return (kept_bytes * self.is_inner) @ self._counts
 
 
 def _matmuls_beside(group: LayerGroup, item: Op | Saved) -> list[Op]:
@@ -170,6 +200,27 @@ def _saved_of(group: LayerGroup, element_bytes: int) -> Iterator[Saved]:
         operands: Any = tuple(map(sub, saved.bytes, output)), tuple(map(sub, saved.fused_bytes, output))
         yield replace(saved, name=f"{saved.block}.{_OPERANDS}", bytes=operands[0], fused_bytes=operands[1])
         yield replace(saved, bytes=output, fused_bytes=output)
+
+
+def _is_needless_copy(workload: Workload, group: LayerGroup, saved: Saved) -> bool:
+    """SDPA's output may be copied into token order for the next matmul. Engine torch's own ops need none."""
+    for op, following in pairwise(group.layer_type.ops):
+        if op.core and (op.kind, following.kind, following.name) == ("attention", "matmul", saved.name):
+            is_own = kernel_for(workload, op.core, group.seq_len) in (Kernel.SEGMENTS, Kernel.BLOCKS)
+            # A gate on the output saves its operands, and its result is no copy.
+            beside = (each for each in group.layer_type.saved if each.name == op.name)
+            is_gated = any(each.fusion and each.sharding == SPLIT for each in beside)
+            return is_own and not is_gated and workload.job.model.attn_implementation != "eager"
+    return False
+
+
+def _upcast_top_k(element_bytes: int, group: LayerGroup, saved: Saved) -> int:
+    """The op that combines the experts' outputs saves them, and each token's weights in their own format."""
+    block = block_of(group, saved)
+    if not (block and saved.routed and saved.fusion == "routing"):
+        return 0
+    weights = (each for each in group.layer_type.saved if each.name == saved.name and not each.routed)
+    return block.top_k * (sum(each.bytes[2] for each in weights) > block.top_k * element_bytes)
 
 
 def _is_outer_norm(saved: Saved) -> bool:

@@ -92,7 +92,7 @@ def layer_passes(pricer: Pricer, plans: Candidates, work: Ops, links: dict[str, 
     )
 
 
-@term(*_BOUNDARY_OPTIONS, "cuda_graphs", needs=(ops, traffic))
+@term(*_BOUNDARY_OPTIONS, "cuda_graphs", "cp_method", needs=(ops, traffic))
 def layer_activations(pricer: Pricer, plans: Candidates, work: Ops, links: dict[str, Traffic]) -> Activations:
     parts, total, boundary = pricer.parts, work.total, boundary_bytes(pricer, plans)
     share = np.asarray(pricer.hardware.footprint.activations)
@@ -105,17 +105,21 @@ def layer_activations(pricer: Pricer, plans: Candidates, work: Ops, links: dict[
     # Only layers are recomputed, and never so that they keep more.
     least = np.where(parts.is_layer, np.minimum(share * boundary, kept), kept)
     # The peak may lie at attention instead, where `freed_by_attention` already allows for the experts.
-    spare = np.maximum(work.freed_by_attention_bytes - work.attention.scratch_bytes, 0)
+    attention = work.attention.scratch_bytes + (plans.cp_method == "gather_kv") * work.gathered_gradient_bytes
+    spare = np.maximum(work.freed_by_attention_bytes - attention, 0)
     return Activations(
         by_policy=np.clip(by_policy, least[..., None], kept[..., None]),
         least=least,
         brief=share[..., None] * (total.brief_bytes + np.minimum(total.late_bytes, spare[..., None])),
         scratch=Scratch(
             matmul=work.matmul.scratch_bytes,
-            attention=work.attention.scratch_bytes,
+            attention=attention,
             elementwise=work.elementwise.scratch_bytes,
             loss=work.loss.scratch_bytes * parts.is_head,
             freed_by_attention=work.freed_by_attention_bytes,
+            freed_by_first_matmul=work.freed_by_first_matmul_bytes,
+            combine=work.combine_bytes[0],
+            combine_cast=work.combine_bytes[1],
         ),
     )
 

@@ -68,6 +68,11 @@ def _chunked(pricer: Pricer, plans: Candidates, chunks: int) -> Loss:
         one * (2 * size + copies_bytes + upcast_bytes) + FP32 * np.minimum(one, LOSS_CHUNK_LOGITS),
         one * size + weight,
     )
+    if pricer.profile.recomputes_loss_chunks and chunks > 1:
+        # One backward runs through all chunks. Autograd makes a new tensor of two gradients' sum, and keeps
+        # each chunk's input gradient until the last.
+        inputs = plans.micro_batch_size * pricer.workload.seq_len / plans.cp_size * graph.hidden_size * size
+        scratch = np.maximum(scratch, 2 * weight) + inputs
     backward_s = (1 + pricer.profile.recomputes_loss_chunks) * each_way_s
     return Loss(each_way_s, backward_s, 0 * scratch, scratch + weight * (chunks > 1))
 

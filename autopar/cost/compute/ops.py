@@ -15,6 +15,7 @@ from autopar.cost.compute.scans import Scans
 from autopar.cost.compute.tables import Work
 from autopar.cost.engines import CostProfile
 from autopar.cost.terms import Pricer, term
+from autopar.hardware.collectives import Array
 from autopar.plan.workload import Workload
 
 # The options that shape a rank's tensors.
@@ -39,11 +40,15 @@ class Ops:
     elementwise: Work  # And the loss.
     loss: Loss
     freed_by_attention_bytes: np.ndarray
+    freed_by_first_matmul_bytes: np.ndarray
+    combine_bytes: tuple[Array, Array]  # See `Scratch.combine` and `Scratch.combine_cast`.
+    gathered_gradient_bytes: Array  # What gather_kv would add to attention's scratch space.
 
 
 @term(*SHAPE_OPTIONS, *_KERNEL_OPTIONS, is_kept=True)
 def ops(pricer: Pricer, plans: Candidates) -> Ops:
-    *tables, saved = _tables(pricer.workload, pricer.profile)
+    matmuls, attentions, *others, saved = _tables(pricer.workload, pricer.profile)
+    tables = (matmuls, attentions, *others)
     matmul, attention, scans, elementwise = (
         table.summed(plans, pricer.policies, table.price(plans, pricer.hardware)) for table in tables
     )
@@ -57,7 +62,17 @@ def ops(pricer: Pricer, plans: Candidates) -> Ops:
         Work(each.forward_s, each.input_grad_s, each.weight_grad_s, scratch_bytes=each.scratch_bytes)
         for each in kinds
     )
-    return Ops(reduce(add, kinds), matmul, attention, elementwise, loss, saved.freed_by_attention(kept))
+    return Ops(
+        reduce(add, kinds),
+        matmul,
+        attention,
+        elementwise,
+        loss,
+        saved.freed_by_attention(kept),
+        saved.freed_by_first_matmul(kept),
+        saved.combine_bytes(plans, pricer.policies, kept),
+        attentions.gathered_gradient_bytes(plans) if pricer.profile.gathers_kv_by_halves else 0.0,
+    )
 
 
 @lru_cache(maxsize=64)

@@ -145,8 +145,12 @@ class Table:
         for name, is_counted in counted.items():
             totals[name] = np.tensordot(figures[name], self._counts[..., None] * is_counted[:, None], 1)
         # Ops run one at a time, so only the largest scratch space counts.
-        totals["scratch_bytes"] = (figures["scratch_bytes"][..., None] * (self._counts > 0)).max(1, initial=0)
+        totals["scratch_bytes"] = self.largest(figures["scratch_bytes"])
         return Work(**totals)
+
+    def largest(self, figure: np.ndarray) -> np.ndarray:
+        """Among the entries of each part."""
+        return (figure[..., None] * (self._counts > 0)).max(1, initial=0)
 
     def _recomputed_by(self, policy: Policy) -> np.ndarray:
         if policy not in self._recomputed:

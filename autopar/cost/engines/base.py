@@ -118,6 +118,10 @@ class CostProfile:
         """What a gradient that is all-reduced across copies takes beside its stored form."""
         return 0.0
 
+    def held_gradient_bytes(self, workload: Workload, plans: Any, states: States) -> Array:
+        """What the stored gradients add to a rank's other states."""
+        return states.gradient_bytes
+
     def absent_gradient_bytes(self, workload: Workload, plans: Any, states: States) -> Array:
         """The stored gradients that come into being only after the activations have peaked."""
         return states.update_gradient_bytes

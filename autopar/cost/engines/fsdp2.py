@@ -12,8 +12,10 @@ from autopar.cost.engines.torch_transients import torch_transients
 from autopar.cost.parts import Parts
 from autopar.hardware.collectives import Array
 from autopar.hardware.figures import Hardware
+from autopar.options.execution import offloads_parameters
 from autopar.plan.frozen import skips_fsdp
 from autopar.plan.residency import FP32, format_bytes, has_one_micro_batch, pipeline_runs, uses_fsdp
+from autopar.plan.sharding import state_groups
 from autopar.plan.workload import Workload
 
 # Engine torch updates moments of fewer than 32 bits through fp32, a chunk of each tensor at a time.
@@ -102,9 +104,23 @@ class TorchProfile(_Fsdp2Profile):
         return format_bytes(plans.gradients)
 
     def replica_sum_element_bytes(self, plans: Any) -> Array:
-        """FSDP2 keeps a bf16 sum beside its fp32 cast until backward ends. A pipeline frees more by then."""
+        """FSDP2 keeps each sum on the device until backward ends. A pipeline frees more by then.
+
+        The sum is itself the stored gradient, unless that is cast to fp32 or moved to the host.
+        """
         is_cast = (plans.gradients == "bf16") & (plans.master_weights == "fp32")
-        return (is_cast & (plans.pp_size == 1)) * format_bytes(plans.gradients)
+        is_copied = is_cast | offloads_parameters(plans.offload)
+        return (is_copied & (plans.pp_size == 1)) * format_bytes(plans.gradients)
+
+    def held_gradient_bytes(self, workload: Workload, plans: Any, states: States) -> Array:
+        """A pipeline stores its gradients after the last backward, as it frees its whole sums and weights."""
+        size, summed = workload.graph.element_bytes, self.summed_element_bytes(plans)
+        is_late = self.computes_with_copies(workload, plans) & (plans.pp_size > 1)
+        # Copies keep a narrower sum beside each stored gradient until all are reduced.
+        has_sums = (summed < self.stored_gradient_bytes(plans)) & (state_groups(plans, False)[1] > 1)
+        stored = states.gradient_bytes * (1 + has_sums * summed / FP32)
+        beyond = np.clip(stored - (size + summed) * states.whole_gradients, 0, states.gradient_bytes)
+        return np.where(is_late, beyond, states.gradient_bytes)
 
     def absent_gradient_bytes(self, workload: Workload, plans: Any, states: States) -> Array:
         """Copies sum their micro-batches in bf16, and only the last backward casts the sums to fp32."""

@@ -51,6 +51,8 @@ class States:
     shard_weight_bytes: Array  # The trained weights that the rank updates, in the compute precision.
     whole_weight_bytes: Array  # Gathered, as they are computed with.
     whole_gradients: Array  # Elements, before they are reduced.
+    ep_gradients: Array  # The part of those, and of the gathered weights, that lies on the ep mesh.
+    ep_weight_bytes: Array
     distinct_gradients: Array  # Elements, with all of a layer's experts counted as one.
     largest_gradient: Array  # Elements.
     gather_s: Array
@@ -59,6 +61,7 @@ class States:
     update_s: Array
     host_bytes: Array = 0.0  # Offloaded by the rank.
     replica_sum_bytes: Array = 0.0  # Sums for the all-reduce across copies, beside the stored gradients.
+    shard_gradient_bytes: Array = 0.0  # The stored gradients, with any that take the room of freed tensors.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,11 @@ class Scratch:
     elementwise: Array
     loss: Array
     freed_by_attention: Array  # Saved tensors that backward has freed by the time that it reaches attention.
+    freed_by_first_matmul: Array  # Those that are freed when it reaches the MLP's or the experts' first.
+    # Where engine torch combines the experts' outputs with fp32 weights: two fp32 products, and by policy the
+    # cast of one.
+    combine: Array = 0.0
+    combine_cast: Array = 0.0
 
     @property
     def of_ops(self) -> Array:

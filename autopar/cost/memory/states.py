@@ -1,6 +1,6 @@
 """Parameters, gradients and optimizer states: their bytes on a rank, their traffic and their update."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import reduce
 from math import prod
 
@@ -44,7 +44,9 @@ def states(pricer: Pricer, plans: Candidates) -> States:
                     column = totals[name][:, group.part, None]
                     is_largest = name == "largest_gradient"
                     column[:] = np.maximum(column, figure) if is_largest else column + group.count * figure
-    return offloaded(pricer, plans, States(**totals))
+    own = offloaded(pricer, plans, States(**totals))
+    held = pricer.profile.held_gradient_bytes(pricer.workload, plans, own)
+    return replace(own, gradient_bytes=held, shard_gradient_bytes=own.gradient_bytes)
 
 
 @term(*STATE_OPTIONS, "gradients", needs=(states,))
@@ -72,7 +74,8 @@ def state_costs(pricer: Pricer, plans: Candidates, own: States) -> Costs:
 
 def _on_one_mesh(pricer: Pricer, plans: Candidates, group: LayerGroup, parameters: list[Parameter]) -> States:
     hardware, profile, size = pricer.hardware, pricer.profile, pricer.workload.graph.element_bytes
-    shards, copies, stride = sharding.state_groups(plans, sharding.is_on_ep(plans, parameters[0]))
+    on_ep = sharding.is_on_ep(plans, parameters[0])
+    shards, copies, stride = sharding.state_groups(plans, on_ep)
     local = [_Local(pricer, plans, group, parameter, shards) for parameter in parameters]
     trained = [each for each in local if each.parameter.trainable and group.seq_len]
     optimizer, section = pricer.workload.job.optimizer, group.layer_type.section
@@ -98,6 +101,7 @@ def _on_one_mesh(pricer: Pricer, plans: Candidates, group: LayerGroup, parameter
     used_bytes = (size * counts.whole + frozen_whole_bytes) * bool(group.seq_len)
     update_s = profile.update_s(pricer.workload, hardware, plans, counts)
     saved_by_fp8 = (size - stored.gathered_per_fp8_element) * counts.whole_fp8
+    whole_weight_bytes = np.maximum(used_bytes - saved_by_fp8, 0)
     # Ranks that keep whole weights gather only those that the step has changed.
     gathered_bytes = np.where(profile.shards_weights(plans), used_bytes, size * counts.whole_trained)
     if optimizer.name == "muon":
@@ -110,8 +114,10 @@ def _on_one_mesh(pricer: Pricer, plans: Candidates, group: LayerGroup, parameter
         optimizer_bytes=stored.optimizer,
         update_gradient_bytes=stored.update_gradients,
         shard_weight_bytes=size * counts.shard_trained,
-        whole_weight_bytes=np.maximum(used_bytes - saved_by_fp8, 0),
+        whole_weight_bytes=whole_weight_bytes,
         whole_gradients=counts.whole_trained,
+        ep_gradients=on_ep * counts.whole_trained,
+        ep_weight_bytes=on_ep * whole_weight_bytes,
         distinct_gradients=sum(
             each.whole / (each.shape[0] if each.parameter.role == "expert" else 1) for each in trained
         ),
