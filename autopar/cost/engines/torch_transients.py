@@ -92,7 +92,9 @@ class _Backward:
     @cached_property
     def prefetched(self) -> Array:
         """The next group's weights are fetched ahead, unless there is no other rank to fetch them from."""
-        return (self.regathers & (state_groups(self.plans, False)[0] > 1)) * self.states.whole_weight_bytes
+        dense, experts = (state_groups(self.plans, on_ep)[0] > 1 for on_ep in (False, True))
+        on_ep = self.states.ep_weight_bytes
+        return self.regathers * (dense * (self.states.whole_weight_bytes - on_ep) + experts * on_ep)
 
     @cached_property
     def widest(self) -> Array:
@@ -305,4 +307,4 @@ class _Backward:
         most = self.reducing(dense, last=~self.parts.is_layer * dense) - freed * dense
         if states.ep_gradients.any():
             most = np.maximum(most, self.reducing_experts - freed * states.ep_gradients)
-        return np.maximum(self.gradients, self.is_gathered * most)
+        return np.maximum(self.gradients, self.is_gathered * most - states.gradient_bytes)
