@@ -1,12 +1,14 @@
-"""Compare the dry run's peak tensor memory with the estimate's, at full scale: dry_run.py [WORD ...]
+"""Compare the dry run's peak tensor memory with the estimate's, on clusters of H100s.
 
-Words choose the plans whose names hold them. Exits with 1 if any two figures differ by more than 2%.
+Exits with 1 if any two figures differ by more than 2%.
 """
 
+import argparse
 import sys
 import time
 
 import autopar
+from autopar.config.loading import with_values
 from autopar.measuring.dry_run import dry_run
 
 TOLERANCE = 0.02
@@ -60,12 +62,18 @@ def job_of(
     )
 
 
-def main(words: list[str]) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the plans whose names hold one of these")
+    parser.add_argument("--layers", type=int, help="cut each model to this many layers, which is quicker")
+    arguments = parser.parse_args()
+    words, cut = arguments.words, {"model.config_overrides": {"num_hidden_layers": arguments.layers}}
     errors = []
     for name, plan in PLANS.items():
         if not words or any(word in name for word in words):
             started = time.process_time()
-            found = dry_run(job_of(*plan))
+            job = job_of(*plan)
+            found = dry_run(with_values(job, cut) if arguments.layers else job)
             errors.append(abs(found.estimate_error))
             print(
                 f"{name:18} rank {found.rank:3}  dry run {found.peak_memory_gib:6.2f} GiB  "
@@ -77,4 +85,4 @@ def main(words: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

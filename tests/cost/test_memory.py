@@ -108,3 +108,11 @@ def test_a_tied_head_is_stored_once_unless_a_pipeline_parts_it_from_the_embeddin
         return sum(stage.memory_breakdown_gib["parameters"] for stage in found.stages) * GIB / 4
 
     assert (stored(1), stored(2)) == (PARAMETERS - 256 * 64, PARAMETERS)
+
+
+def test_offloaded_copies_keep_their_gradients_sums_on_the_device():
+    sharded, copied = (
+        memory_bytes(cluster={"devices_per_node": 2}, accelerator={"offload": True, "zero_stage": stage})
+        for stage in (3, 0)
+    )
+    assert (sharded["gradients"], copied["gradients"]) == (0, 4 * PARAMETERS)

@@ -72,3 +72,31 @@ def test_a_dry_run_leaves_the_levels_of_int8_and_nf4_true_for_a_later_real_run()
     dry_run(job(model, cluster={"devices_per_node": 1}, training=training))
     for levels in (table() for table in tables):
         assert levels == sorted(set(levels)) and levels[0] < -0.99 and levels[-1] == 1
+
+
+GATHER_KV = {"cp_size": 32, "cp_method": "gather_kv"}
+CHUNKED = {"loss_kernel": "chunked"}
+# Each job peaks at another moment: model, config, devices, sequence length, training, accelerator.
+MOMENTS = {
+    "experts are combined": ("mixtral-8x7b", {"intermediate_size": 512}, 8, 16384, {}, {"ep_size": 8}),
+    "experts are reduced": ("mixtral-8x7b", {}, 8, 512, {}, {"ep_size": 8}),
+    "gathered keys get gradients": ("llama-3.1-8b", {}, 32, 131072, {}, GATHER_KV),
+    "chunks are summed": ("llama-3.1-8b", {"vocab_size": 65536}, 8, 4096, CHUNKED, {}),
+    "one shard is reduced": ("llama-3.1-8b", {"vocab_size": 65536}, 8, 128, {}, {"zero_stage": 0}),
+    "a pipeline is reduced": ("llama-3.1-8b", {}, 8, 128, {}, {"zero_stage": 0, "pp_size": 2}),
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_the_estimate_is_never_far_below_the_peak_wherever_that_lies(moment):
+    name, config, devices, seq_len, training, accelerator = MOMENTS[moment]
+    rows = 2 * devices // accelerator.get("cp_size", 1)
+    stated = job(
+        name,
+        model={"config_overrides": {"num_hidden_layers": 2, "vocab_size": 4096} | config},
+        cluster={"nodes": devices // 8},
+        training={"seq_len": seq_len, "global_batch_size": rows, "micro_batch_size": 1} | training,
+        accelerator=accelerator,
+    )
+    # With two layers, a small excess weighs far more than in a whole model.
+    assert -0.005 < dry_run(stated).estimate_error < 0.05

@@ -110,6 +110,11 @@ class _Backward:
         """The elements of a part's own group. Under ep, a layer's experts form another."""
         return self.states.whole_gradients - self.states.ep_gradients
 
+    @cached_property
+    def unreduced_size(self) -> Array:
+        """Of a gradient's element before it is reduced. A pipeline reduces its sums."""
+        return np.where(self.is_whole, self.workload.graph.element_bytes, format_bytes(self.plans.gradients))
+
     def reducing(self, elements: Array, on_ep: bool = False, last: Array = 0.0) -> Array:
         """What a group's gradients take while FSDP2 reduces them. Its last parameter has `last` elements.
 
@@ -119,7 +124,7 @@ class _Backward:
         plans, size = self.plans, format_bytes(self.plans.gradients)
         shards = state_groups(plans, on_ep)[0]
         cast = ((size < FP32) & (plans.master_weights == "fp32")) * FP32 / shards
-        source = np.where(self.is_whole, self.workload.graph.element_bytes, size)
+        source = self.unreduced_size
         result = (size / shards + np.maximum((shards == 1) * size, cast)) * elements
         return size * elements + np.maximum(source * elements, result + (shards > 1) * source * last)
 
@@ -139,27 +144,23 @@ class _Backward:
     @cached_property
     def reducing_experts(self) -> Array:
         """A gradient that is sharded on its second dim is reordered, and the last one's original stays."""
-        source = np.where(
-            self.is_whole, self.workload.graph.element_bytes, format_bytes(self.plans.gradients)
-        )
-        reordered = (state_groups(self.plans, True)[0] > 1) * source * self.experts[1]
+        reordered = (state_groups(self.plans, True)[0] > 1) * self.unreduced_size * self.experts[1]
         return self.reducing(self.states.ep_gradients, on_ep=True) + reordered
 
     def before_reduction(self, combine: Array, brief: Array) -> Array:
         """The fullest moment of a layer's backward until its first reduction, by policy as the arguments are.
 
-        It starts with the widest tensors. A gated activation's backward has a third of the gradients, and
-        room for a third of its own. The first matmul and attention have them all.
+        It starts with the widest tensors. At a gated activation, the last of three matmuls has made its
+        gradient and freed its input, a third of the widest. All gradients exist by the first matmul.
         """
         scratch, stream = self.activations.scratch, self.activations.least
         # Under ep, attention comes after the experts' reduction.
         at_attention = (self.states.ep_gradients == 0) * scratch.attention - scratch.freed_by_attention
         at_last = np.maximum(at_attention, scratch.matmul + stream - scratch.freed_by_first_matmul)
         at_last = np.minimum(at_last[..., None] + brief, np.maximum(at_attention, 0)[..., None])
-        widest = np.maximum(self.widest, (2 * self.widest + self.gradients) / 3)
-        widest = (
-            widest + self.parts.has_experts * 2 * stream
-        )  # The residual and its gradient wait for experts.
+        # The residual and its gradient wait meanwhile. An MLP's widest tensors already allow for them.
+        at_activation = (2 * self.widest + self.gradients) / 3 + 2 * stream
+        widest = np.maximum(self.widest + self.parts.has_experts * 2 * stream, at_activation)
         most = np.maximum(np.maximum(widest[..., None], combine), self.gradients[..., None] + at_last)
         return most + (self.regathers * self.states.whole_weight_bytes + self.root_gradients)[..., None]
 
@@ -167,9 +168,8 @@ class _Backward:
     def from_reduction(self) -> Array:
         """The fullest moment from a layer's first reduction on, if all of its activations count as held."""
         states, scratch, stream = self.states, self.activations.scratch, self.activations.least
-        at_end = (
-            self.reduces * self.reducing(self.dense_gradients) - self.activations.by_policy[..., 0] + stream
-        )
+        freed = self.activations.by_policy[..., 0] - stream
+        at_end = self.reduces * self.reducing(self.dense_gradients) - freed
         if not states.ep_gradients.any():
             return at_end + self.root_gradients
         # The experts' buffer lasts through attention's backward, and a first sum stays for good.
@@ -196,15 +196,11 @@ class _Backward:
 
     def layer_at_start(self) -> Array:
         """By the next layer's backward, a layer's activations are gone and its gradient may be stored."""
-        activations, by_policy, scratch = (
-            self.activations,
-            self.activations.by_policy,
-            self.activations.scratch,
-        )
+        activations = self.activations
+        by_policy, scratch = activations.by_policy, activations.scratch
         left = (self.reduces * self.is_first_sum * self.states.gradient_bytes)[..., None] - by_policy
-        before = self.before_reduction(
-            np.atleast_3d(scratch.combine) + scratch.combine_cast, activations.brief
-        )
+        combine = np.atleast_3d(scratch.combine) + scratch.combine_cast
+        before = self.before_reduction(combine, activations.brief)
         before = before + self.of_layer_above(left + self.reduce_buffer[..., None])
         later = self.from_reduction[..., None] + activations.brief + self.of_layer_above(left)
         head = self.is_whole * by_policy[:, self.parts.head, :1]
@@ -250,9 +246,8 @@ class _Backward:
         before = self.before_reduction(np.atleast_3d(self.activations.scratch.combine), 0.0)[..., 0]
         before = before + self.of_layer_above(self.reduce_buffer)
         held = self.activations.by_policy[..., 0] + np.maximum(before, self.from_reduction)
-        unreduced = (
-            self.late + self.of_embedding(self.late) + self.reduces * self.late[:, self.parts.head, None]
-        )
+        of_ends = self.of_embedding(self.late) + self.reduces * self.late[:, self.parts.head, None]
+        unreduced = self.late + of_ends
         return np.maximum(held - unreduced + np.minimum(np.maximum(first, second), 0), 0)
 
     def forward_at_start(self) -> Array:
