@@ -19,6 +19,8 @@ from autopar.plan.workload import Workload
 
 # The backward of Transformers' RMSNorm holds this many fp32 tensors of its input's shape at once.
 UNFUSED_NORM_COPIES = 6
+# Of the whole sequence: a block's input, its output, the copy that is scattered, and the embedding's output.
+EXIT_COPIES = 4
 
 
 def torch_transients(
@@ -26,6 +28,7 @@ def torch_transients(
 ) -> Transients:
     step = _Backward(workload, parts, plans, states, activations, is_gathered)
     in_layer = np.maximum(np.maximum(step.layer_at_start(), step.last_gather()), step.experts_arrive())
+    in_layer = np.maximum(in_layer, step.block_exit())
     of_ends = np.where(step.reduces, step.ends_at_end(), step.stage_at_end())
     return Transients(
         gathered_bytes=step.regathers * step.of_root(states.whole_weight_bytes)
@@ -216,6 +219,12 @@ class _Backward:
         beside = self.of_root(self.gradients) - self.activations.by_policy[:, self.parts.head, :1]
         applies = self.regathers & (shards > 1) & (states.ep_weight_bytes > 0)
         return np.where(applies, states.whole_weight_bytes + buffers + beside, -np.inf)[..., None]
+
+    def block_exit(self) -> Array:
+        """A stage without the head may peak in forward, as a block under sequence parallelism ends."""
+        plans = self.plans
+        whole = plans.sequence_parallel * plans.tp_size * self.parts.is_layer * self.activations.least
+        return np.where(self.is_whole, -np.inf, EXIT_COPIES * whole)[..., None]
 
     def head_at_start(self) -> Array:
         """The head's matmul runs backward once the logits are freed, and its norm after that."""

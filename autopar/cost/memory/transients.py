@@ -11,7 +11,7 @@ from autopar.hardware.figures import GIB
 _OPTIONS = ("micro_batch_size", "pp_micro_batches", "ep_overlap", "activation_offload", "cuda_graphs")
 
 
-@term(*STATE_OPTIONS, *FORMAT_OPTIONS, *_OPTIONS, needs=(states, layer_activations))
+@term(*STATE_OPTIONS, *FORMAT_OPTIONS, *_OPTIONS, "sequence_parallel", needs=(states, layer_activations))
 def transient_costs(pricer: Pricer, plans: Candidates, own: States, activations: Activations) -> Costs:
     workload, parts, footprint = pricer.workload, pricer.parts, pricer.hardware.footprint
     found = pricer.profile.transients(workload, parts, plans, own, activations)
