@@ -91,8 +91,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, port: Tensor, whole: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.trains_bias = bias is not None and bias.requires_grad
-        # Autograd would forbid an in-place write to the view that `linear` may return.
-        return functional.linear(whole, weight, bias).detach()
+        # With three dims, `linear` may run a bmm, whose output selective recomputation would not keep.
+        product = functional.linear(whole.flatten(0, -2), weight, bias).unflatten(0, whole.shape[:-1])
+        return product.detach()  # Autograd would forbid an in-place write to a view.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, Tensor | None]:
