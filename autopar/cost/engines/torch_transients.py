@@ -257,7 +257,9 @@ class _Backward:
         held = self.activations.by_policy[..., 0] + np.maximum(before, self.from_reduction)
         of_ends = self.of_embedding(self.late) + self.reduces * self.late[:, self.parts.head, None]
         unreduced = self.late + of_ends
-        return np.maximum(held - unreduced + np.minimum(np.maximum(first, second), 0), 0)
+        is_first = np.arange(self.parts.count) == self.parts.of_layer[0]
+        beside = np.maximum(np.where(is_first, first, np.minimum(first, 0)), np.minimum(second, 0))
+        return np.maximum(held - unreduced + beside, 0)
 
     def forward_at_start(self) -> Array:
         """The root's all-gather buffer lasts until the next group, the embedding, has left its own buffer.
