@@ -125,6 +125,7 @@ def calibrate(runs: Iterable[Run]) -> Calibration:
     time = Fit(time_priors(workloads[0].hardware), time_residual, timed)
     if timed and not workloads[0].hardware.is_cpu:
         _warn_if_implausible(math.exp(-np.median(time.before)))
+    time_errors, memory_errors = time.errors(timed), memory.errors(sized)
     return Calibration(
         device=device,
         engine=engine,
@@ -132,8 +133,10 @@ def calibrate(runs: Iterable[Run]) -> Calibration:
         runs=len(runs),
         time_spread=time.spread(timed, _TIME_SCATTER) if timed else None,
         memory_spread=memory.spread(sized, _MEMORY_SCATTER) if sized or np.any(memory.before) else None,
-        **{f"time_error_{when}": error for when, error in time.errors(timed).items()},
-        **{f"memory_error_{when}": error for when, error in memory.errors(sized).items()},
+        time_error_before=time_errors.get("before"),
+        time_error_after=time_errors.get("after"),
+        memory_error_before=memory_errors.get("before"),
+        memory_error_after=memory_errors.get("after"),
     )
 
 
