@@ -5,7 +5,7 @@ from tests.helpers import job
 
 LLAMA = {
     "source": "llama-3.1-8b",
-    "cluster": {"devices_per_node": 1, "memory_gib": 66},
+    "cluster": {"devices_per_node": 1, "memory_gib": 56},
     "training": {"seq_len": 1024, "global_batch_size": 8},
 }
 
