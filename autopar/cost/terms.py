@@ -152,4 +152,6 @@ def _each(change: Callable[..., np.ndarray], first: Any, *others: Any) -> Any:
         names = (field.name for field in fields(first))
         changed = {name: _each(change, *(getattr(each, name) for each in (first, *others))) for name in names}
         return replace(first, **changed)
+    if not np.isscalar(first):  # Arrays within it would keep the rows of other candidates.
+        raise TypeError(f"a cost term's result holds a {type(first).__name__}; use a dataclass or a mapping")
     return first

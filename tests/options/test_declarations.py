@@ -12,6 +12,7 @@ from autopar.cost.part_costs import Costs
 from autopar.cost.placed import Placed
 from autopar.cost.terms import Pricer, term
 from autopar.interop.exporting import export_job
+from autopar.models.source import presets
 from autopar.options import registered_options
 from autopar.options.rule import rule_over
 from autopar.plan.engines import ENGINES
@@ -106,6 +107,39 @@ def test_a_cost_term_that_reads_an_undeclared_option_raises(read, error, command
             command(job(accelerator={"cp_size": 2}))
     finally:
         COST_TERMS.pop()
+
+
+def test_a_cost_term_whose_result_cannot_be_split_by_candidate_raises():
+    pair = term("tp_size", is_kept=True)(lambda pricer, plans: (plans.tp_size, plans.tp_size))
+    COST_TERMS.append(term(needs=(pair,))(lambda pricer, plans, given: Costs(fixed_s=1.0 * given[0])))
+    try:
+        with pytest.raises(TypeError, match="holds a tuple"):
+            autopar.search(job(), storage="memory")
+    finally:
+        COST_TERMS.pop()
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_a_plan_has_the_same_price_among_others_as_alone(preset):
+    config = presets()[preset]
+    model_type = config["model_type"]
+    # With long rows, a layer's scratch space outweighs its gradients.
+    training = {"seq_len": config.get("n_positions", 32768), "global_batch_size": 64}
+    for engine in (each for each in ENGINES.values() if model_type in (each.model_types or [model_type])):
+        workload = workload_of(job(preset, engine=engine.name, training=training))
+        plans = [
+            resolve(workload, {"micro_batch_size": size, "zero_stage": stage})
+            for size, stage in product((8, 1), (0, 3))
+        ]
+        pricer = Pricer(workload, plans[0].recompute)
+        # The pricer keeps the first plan's results, and must add the others' to them.
+        for together in (*Placed.each_of(pricer, plans[:1]), *Placed.each_of(pricer, plans)):
+            alone = Placed.of(Pricer(workload, together.plan.recompute), together.plan)
+            assert together.step_time_s == pytest.approx(alone.step_time_s, rel=1e-9)
+            assert together.costs.backward_bytes[together.candidate] == pytest.approx(
+                alone.costs.backward_bytes[0], rel=1e-9
+            )
+            assert together.peak_memory_gib == pytest.approx(alone.peak_memory_gib, rel=1e-9)
 
 
 @pytest.mark.parametrize(("model", "precision"), [(DENSE, "fp8"), (TWO_KINDS, "bf16"), (TWO_KINDS, "fp8")])

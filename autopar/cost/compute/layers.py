@@ -118,8 +118,8 @@ def layer_activations(pricer: Pricer, plans: Candidates, work: Ops, links: dict[
             loss=work.loss.scratch_bytes * parts.is_head,
             freed_by_attention=work.freed_by_attention_bytes,
             freed_by_first_matmul=work.freed_by_first_matmul_bytes,
-            combine=work.combine_bytes[0],
-            combine_cast=work.combine_bytes[1],
+            combine=work.combine_bytes,
+            combine_cast=work.combine_cast_bytes,
         ),
     )
 

@@ -41,7 +41,8 @@ class Ops:
     loss: Loss
     freed_by_attention_bytes: np.ndarray
     freed_by_first_matmul_bytes: np.ndarray
-    combine_bytes: tuple[Array, Array]  # See `Scratch.combine` and `Scratch.combine_cast`.
+    combine_bytes: Array  # See `Scratch.combine`.
+    combine_cast_bytes: Array
     gathered_gradient_bytes: Array  # What gather_kv would add to attention's scratch space.
 
 
@@ -70,7 +71,7 @@ def ops(pricer: Pricer, plans: Candidates) -> Ops:
         loss,
         saved.freed_by_attention(kept),
         saved.freed_by_first_matmul(kept),
-        saved.combine_bytes(plans, pricer.policies, kept),
+        *saved.combine_bytes(plans, pricer.policies, kept),
         attentions.gathered_gradient_bytes(plans) if pricer.profile.gathers_kv_by_halves else 0.0,
     )
 
