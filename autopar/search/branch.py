@@ -33,6 +33,7 @@ class Branch:
         self.chance = chance  # The least chance of fitting that a plan must have.
         self.prefix = (workload.hardware.nodes, variation.number)
         self.is_bounded, self.is_exact = False, True
+        self.raised_grades: set[int] = set()
         self.solved: dict[int, Solution] = {}  # By `beats`, and waiting for their trials.
         # The cutoff that each layout's family, taken together, last beat.
         self._beaten_s: dict[int, float] = {}
@@ -114,18 +115,15 @@ class Branch:
         return np.where(np.isinf(self.bounds_s), TIGHT, QUICK).astype(np.int8)
 
     def raise_bounds(self, grade: int, is_wanted: Array = True, cutoffs_s: Array = np.inf) -> None:
-        """Takes the lowest wanted bounds of this grade to the next. One above its cutoff may stay loose."""
-        layouts = np.flatnonzero((self.grades == grade) & is_wanted)
+        """Takes the lowest wanted bounds of this grade to the next. One that passes its cutoff may stay."""
+        layouts = np.flatnonzero((self.grades == grade) & is_wanted & (self.bounds_s <= cutoffs_s))
         layouts = layouts[np.argsort(self.bounds_s[layouts], kind="stable")[: _RAISED_AT_ONCE[grade]]]
         if self.solver and len(layouts):
             bounds = self.solver.bounds
-            raised_s = (
-                bounds.by_family_s(layouts, cutoffs_s)
-                if grade == QUICK
-                else bounds.tight(layouts, cutoffs_s).time_s
-            )
-            self.bounds_s[layouts] = np.maximum(self.bounds_s[layouts], raised_s)
-            self.grades[layouts] = np.where(np.isinf(raised_s), TIGHT, grade + 1)
+            raised = (bounds.by_family if grade == QUICK else bounds.tight)(layouts, cutoffs_s)
+            self.bounds_s[layouts] = np.maximum(self.bounds_s[layouts], raised.time_s)
+            self.grades[layouts] = np.where(np.isinf(raised.time_s), TIGHT, grade + ~raised.is_cut_off)
+            self.raised_grades.add(grade)
 
     def tighten_all(self) -> None:
         for grade in (QUICK, BY_FAMILY):

@@ -21,6 +21,9 @@ _TIE = 1e-8
 # This many of the most promising layouts get a trial even if they cannot enter the list, so that a study has
 # the winner's neighbours too.
 _UNSCREENED_TRIALS = 24
+# Until plans are found, no cutoff keeps hopeless candidates from being priced. So bounds are at first raised
+# only up to this many times the lowest of the next grade, as the list's plans are seldom slower than that.
+_REACH = 1.25
 IsTaken = Callable[[Key], bool]
 
 
@@ -123,14 +126,24 @@ class Frontier:
         # A plan that ties with a listed one may take its place, so the cutoffs leave room for ties.
         cutoffs_s = np.broadcast_to(self.shortlist.cutoffs_s(level, branch) * (1 + _TIE), len(branch))
         is_open, cutoff_s = self._is_open(level, branch), float(cutoffs_s[layout.row])
-        if branch.grades[layout.row] != TIGHT:
-            branch.raise_bounds(int(branch.grades[layout.row]), is_open, cutoffs_s)
+        if (grade := int(branch.grades[layout.row])) != TIGHT:
+            if (is_unlimited := np.isinf(cutoffs_s)).any():
+                cutoffs_s = np.where(is_unlimited, self._reach_s(level, grade, layout.bound_s), cutoffs_s)
+            branch.raise_bounds(grade, is_open, cutoffs_s)
             return False
         return (
             (self.tried < _UNSCREENED_TRIALS and np.isinf(self.shortlist.ceiling_s))
             or np.isinf(cutoff_s)
             or branch.beats(layout.row, cutoffs_s, is_open)
         )
+
+    def _reach_s(self, level: int, grade: int, lowest_s: float) -> float:
+        """How far to raise bounds of this grade. It is infinite where none that was raised leaves hope."""
+        bounded = [branch for branch in self.branches if branch.is_bounded]
+        if not any(grade in branch.raised_grades for branch in bounded):
+            return _REACH**2 * lowest_s
+        raised = (each.bounds_s[self._is_open(level, each) & (each.grades > grade)] for each in bounded)
+        return _REACH * max(min(bounds_s.min(initial=np.inf) for bounds_s in raised), lowest_s)
 
     def _is_open(self, level: int, branch: Branch) -> np.ndarray:
         return ~branch.is_settled & (branch.bounds_s <= self.shortlist.cutoffs_s(level, branch))

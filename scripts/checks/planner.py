@@ -79,7 +79,7 @@ def bound_faults(job: autopar.Job) -> Iterator[str]:
         bounds_s = {
             "arithmetic": branch.least_s,
             "quick": solver.bounds.quick_s()[row],
-            "family": solver.bounds.by_family_s(np.array([row]))[0],
+            "family": solver.bounds.by_family(np.array([row])).time_s[0],
             "tight": solver.bounds.tight(np.array([row])).time_s[0],
         }
         for name, bound_s in bounds_s.items():

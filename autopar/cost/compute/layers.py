@@ -16,6 +16,7 @@ from autopar.hardware.collectives import Array
 from autopar.plan.residency import offloaded_layers
 from autopar.plan.sharding import work_ways
 
+OP_ITEMS = ("matmul", "attention", "elementwise")  # The items of a time that are the ops' own work.
 _BOUNDARY_OPTIONS = ("micro_batch_size", "tp_size", "cp_size", "sequence_parallel")
 _COPY_PASSES = 4  # A kept output is read and written once in forward, and once in recomputation.
 
@@ -134,7 +135,7 @@ def layer_costs(
     activations: Activations,
 ) -> Costs:
     hardware, total = pricer.hardware, work.total
-    items = {name: getattr(work, name).total_s for name in ("matmul", "attention", "elementwise")}
+    items = {name: getattr(work, name).total_s for name in OP_ITEMS}
     items["stragglers"] = total.total_s * hardware.efficiency.straggling * np.log2(hardware.nodes)
     items["launch"] = passes.launch_s
     items = {name: item[..., None] for name, item in items.items()} | {"recompute": passes.recompute_s}

@@ -128,8 +128,9 @@ class Table:
         return Site(name=item.name, fusion=item.fusion, block=kind, is_routed=item.routed, **facts)
 
     def summed(self, plans: Candidates, policies: Sequence[Policy], work: Work) -> Work:
-        shape = (len(plans), len(self.entries))
-        figures = {name: np.broadcast_to(figure, shape) for name, figure in vars(work).items()}
+        # A figure that is the same for all candidates is summed as one row.
+        zeros = np.zeros((1, len(self.entries)))
+        figures = {name: figure + zeros for name, figure in vars(work).items()}
         del figures["brief_bytes"], figures["late_bytes"]  # Only the table of saved tensors has any.
         figures["routed_kernels"] = figures["forward_kernels"] * self.is_routed
         if not self._has_backward.all():
@@ -146,11 +147,14 @@ class Table:
             totals[name] = np.tensordot(figures[name], self._counts[..., None] * is_counted[:, None], 1)
         # Ops run one at a time, so only the largest scratch space counts.
         totals["scratch_bytes"] = self.largest(figures["scratch_bytes"])
-        return Work(**totals)
+        return Work(
+            **{name: np.broadcast_to(total, (len(plans), *total.shape[1:])) for name, total in totals.items()}
+        )
 
     def largest(self, figure: np.ndarray) -> np.ndarray:
         """Among the entries of each part."""
-        return (figure[..., None] * (self._counts > 0)).max(1, initial=0)
+        by_entry = np.ascontiguousarray(figure.T)  # NumPy's max is many times slower along a short axis.
+        return np.column_stack([by_entry[is_own].max(0, initial=0) for is_own in self._counts.T > 0])
 
     def _recomputed_by(self, policy: Policy) -> np.ndarray:
         if policy not in self._recomputed:

@@ -14,7 +14,7 @@ from autopar.cost.compute.layers import layer_costs
 from autopar.cost.memory.allocator import allocator_slack, tensor_limit_bytes
 from autopar.cost.memory.states import state_costs, states
 from autopar.cost.model import costs_of
-from autopar.cost.part_costs import TOTAL, Costs, least_padded, total_costs
+from autopar.cost.part_costs import TOTAL, Costs, total_costs
 from autopar.cost.terms import Pricer, take
 from autopar.cost.uncertainty.headroom import Headroom, host_limit_bytes
 from autopar.hardware.collectives import Array
@@ -22,12 +22,12 @@ from autopar.plan.schedules import Schedule
 from autopar.search.grid import LAYOUT_KEYS, Grid
 from autopar.search.solver.bounds import Bounds, Relaxation
 from autopar.search.solver.occupancy import from_rows, occupancy
+from autopar.search.solver.quick_bounds import QuickBounds
 from autopar.search.solver.stages import TOLERANCE
 from autopar.search.space.by_layer import Recomputation
 
 _LAYOUTS_AT_ONCE = 512
 _CANDIDATES_AT_ONCE = 8192
-_MICRO_BATCH_BANDS = (2, 8)  # The largest sizes of the first two groups that are priced in turn.
 _PRICED_AHEAD = 32
 _LAYOUTS_KEPT = 256
 # A plan's time never falls as one of the second figures grows. That is not so of the first.
@@ -62,6 +62,13 @@ class Priced:
             yield bound_s, self.recomputations[way], candidate, self.schedules.at(option)
 
 
+@dataclass(frozen=True)
+class Raised(Bounds):
+    """Of candidates, or of layouts, which each have the least among their candidates'."""
+
+    is_cut_off: np.ndarray  # Whether the time is of a candidate that kept its looser bound, past the cutoff.
+
+
 class LayoutBounds:
     """Only plans with at least this chance of fitting count as fitting."""
 
@@ -71,6 +78,7 @@ class LayoutBounds:
         self.limit_bytes = tensor_limit_bytes(pricer) - reserve_bytes
         self.host_limit_bytes = host_limit_bytes(pricer, chance)
         self._types = tuple(pricer.parts.of_layer.tolist())
+        self._quick = QuickBounds(grid, pricer)
         self._family_s: dict[int, np.ndarray] = {}  # By family, a bound for each of its candidates.
         self._priced: dict[_Wanted, tuple[Candidates, Costs]] = {}  # The latest that were needed.
         self._occupancy_rows: dict[int, dict[int, np.ndarray]] = defaultdict(dict)  # By pipeline size.
@@ -79,26 +87,9 @@ class LayoutBounds:
         """For every layout, its layers' work spread evenly; infinite where its states alone do not fit."""
         grid = self.grid
         grid.check_has_plan()
-        columns = grid.family_candidates(np.arange(len(grid.first_of_family)), without="micro_batch_size")
-        # A larger micro-batch never takes longer for each sequence, so the largest stands for all.
-        rows_each = grid.workload.global_batch_size // columns["dp_size"]
-        columns["micro_batch_size"] = np.minimum(rows_each, max(grid.values("micro_batch_size")))
-        least_s = np.full(len(grid.first_of_family), np.inf)
-        np.minimum.at(least_s, columns["family"], self._of_layers(Candidates.of(columns))[0])
+        least_s = self._quick.of_families_s()
         may_fit = self.headroom.states * self._states[0] <= self.limit_bytes * (1 + TOLERANCE)
         return np.where(may_fit, least_s[grid.families], np.inf) * (1 - TOLERANCE)
-
-    def _of_layers(self, candidates: Candidates) -> tuple[np.ndarray, np.ndarray]:
-        """For each candidate, an average rank's time for its layers, and one micro-batch's activations."""
-        costs, place = least_padded(self.pricer, layer_costs, candidates)
-        totals, pp_size = self.pricer.parts.totals, candidates.pp_size[:, 0]
-        micro_batches = self.grid.workload.global_batch_size / (
-            candidates.dp_size * candidates.micro_batch_size
-        )
-        work_s, kept_bytes = (
-            (figure.min(2) @ totals)[place] for figure in (costs.micro_s, costs.activation_bytes)
-        )
-        return work_s * micro_batches[:, 0] / pp_size, kept_bytes / pp_size
 
     @cached_property
     def _states(self) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +116,7 @@ class LayoutBounds:
             np.minimum.at(by_family, grid.families[has_host_room], at_peak[has_host_room])
         return by_layout, by_family
 
-    def by_family_s(self, layouts: np.ndarray, cutoffs_s: Array = np.inf) -> np.ndarray:
+    def by_family(self, layouts: np.ndarray, cutoffs_s: Array = np.inf) -> Raised:
         """One bound for each family, as if dp cost no time and the states were at their smallest."""
         grid = self.grid
 
@@ -136,13 +127,13 @@ class LayoutBounds:
         families, first, place = np.unique(grid.families[layouts], return_index=True, return_inverse=True)
         candidates, owners = grid.candidates(layouts[first])
         quick_s = self._unless_too_large_s(candidates, owners) if len(owners) else np.zeros(0)
-        time_s = self._raised(candidates, owners, quick_s, cutoffs_s, least_costs).time_s
-        by_family = np.split(time_s, np.searchsorted(grid.families[owners], families[1:]))
+        found = self._raised(candidates, owners, quick_s, cutoffs_s, least_costs)
+        by_family = np.split(found.time_s, np.searchsorted(grid.families[owners], families[1:]))
         self._family_s |= zip(families.tolist(), by_family, strict=True)
-        return self._least_by_layout(time_s, owners)[layouts[first]][place]
+        return self._least(found, owners, layouts[first][place])
 
-    def tight(self, layouts: np.ndarray, cutoffs_s: Array = None) -> Bounds:
-        """Each layout's own bounds. With cutoffs, they start from those of `by_family_s`.
+    def tight(self, layouts: np.ndarray, cutoffs_s: Array = None) -> Raised:
+        """Each layout's own bounds. With cutoffs, they start from those of `by_family`.
 
         Only without cutoffs is the memory of candidates that cannot fit bounded too.
         """
@@ -158,12 +149,16 @@ class LayoutBounds:
             np.inf if cutoffs_s is None else cutoffs_s,
             lambda some, _: costs_of(self.pricer, some),
         )
-        return Bounds(*(self._least_by_layout(figure, owners)[layouts] for figure in vars(found).values()))
+        return self._least(found, owners, layouts)
 
-    def _least_by_layout(self, figures: np.ndarray, owners: np.ndarray) -> np.ndarray:
-        least = np.full(len(self.grid), np.inf)
-        np.minimum.at(least, owners, figures)
-        return least
+    def _least(self, found: Raised, owners: np.ndarray, layouts: np.ndarray) -> Raised:
+        """From the candidates' bounds to these layouts'."""
+        figures = found.time_s, found.tensor_bytes, np.where(found.is_cut_off, np.inf, found.time_s)
+        least = np.full((len(figures), len(self.grid)), np.inf)
+        for each, figure in zip(least, figures, strict=True):
+            np.minimum.at(each, owners, figure)
+        time_s, tensor_bytes, raised_s = least[:, layouts]
+        return Raised(time_s, tensor_bytes, time_s < raised_s)
 
     def _raised(
         self,
@@ -172,7 +167,7 @@ class LayoutBounds:
         known_s: np.ndarray,
         cutoffs_s: Array,
         costs_for: Callable[[Candidates, np.ndarray], Costs],
-    ) -> Bounds:
+    ) -> Raised:
         """Each candidate's bounds. One whose known bound is above its layout's cutoff keeps that."""
         time_s, tensor_bytes = known_s * (1 - TOLERANCE), np.full(len(owners), np.inf)
         is_wanted = np.isfinite(time_s) & (time_s <= np.broadcast_to(cutoffs_s, len(self.grid))[owners])
@@ -188,29 +183,16 @@ class LayoutBounds:
                 )
                 time_s[batch[rows]] = priced.bounds_s.min((0, 2), initial=np.inf) * (1 - TOLERANCE)
                 tensor_bytes[batch[rows]] = sizes.min((0, 2), initial=np.inf)
-        return Bounds(time_s, tensor_bytes)
+        return Raised(time_s, tensor_bytes, ~is_wanted)
 
     def _unless_too_large_s(self, candidates: Candidates, owners: np.ndarray) -> np.ndarray:
-        """Each candidate's time for its layers, or infinity if its states and one micro-batch do not fit.
-
-        Small micro-batches are priced first, since a larger one never fits where a smaller one does not.
-        """
-        state_bytes = self._states[1][self.grid.families[owners]] @ self.pricer.parts.totals
+        """Each candidate's quick bound, or infinity if its states and one micro-batch do not fit."""
+        state_bytes = (self._states[1] @ self.pricer.parts.totals)[self.grid.families[owners]]
         state_bytes = self.headroom.states * state_bytes / candidates.pp_size[:, 0]
         least_scale = min(self.headroom.activations, self.headroom.routed, self.headroom.logits)
         room_bytes = (self.limit_bytes * (1 + TOLERANCE) - state_bytes) / least_scale
-        alike = candidates.distinct(key for key in layer_costs.key if key != "micro_batch_size")[1]
-        groups = np.unique(owners * len(candidates) + alike, return_inverse=True)[1]
-        bands = np.searchsorted(_MICRO_BATCH_BANDS, candidates.micro_batch_size[:, 0])
-        quick_s, may_fit = np.full(len(candidates), np.inf), np.ones(groups.max() + 1, bool)
-        for band in range(len(_MICRO_BATCH_BANDS) + 1):
-            rows = np.flatnonzero((bands == band) & may_fit[groups] & (room_bytes >= 0))
-            for some in np.array_split(rows, -(-len(rows) // _CANDIDATES_AT_ONCE)) if len(rows) else ():
-                time_s, kept_bytes = self._of_layers(candidates.take(some))
-                is_too_large = kept_bytes > room_bytes[some]
-                quick_s[some] = np.where(is_too_large, np.inf, time_s)
-                may_fit[groups[some[is_too_large]]] = False
-        return quick_s
+        time_s, kept_bytes = self._quick.of_candidates(candidates)
+        return np.where(kept_bytes > room_bytes, np.inf, time_s)
 
     @cached_property
     def by_memory(self) -> np.ndarray:
