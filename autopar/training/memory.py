@@ -75,7 +75,8 @@ class PeakMemory:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.bytes, self._steps, self._longest_row = device, 0, 0, 0
-        if device.type == "cuda":  # What loading needed for a moment is no part of a step's peak.
+        gc.collect()  # What loading or an earlier model left behind is no part of a step's peak.
+        if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
 
