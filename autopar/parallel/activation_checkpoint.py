@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from autopar.compat.hugging_face import scan_functions
 from autopar.errors import InputError
-from autopar.options.module_policies import modules_in
 from autopar.options.recompute import FULL, NONE, SELECTIVE_BY_OP
+from autopar.parallel.module_checkpoint import CHECKPOINTED_MODULES
 from autopar.parallel.selective_checkpoint import selective_contexts
 from autopar.parallel.state import RuntimeState, wrap_forward
 
@@ -25,7 +25,7 @@ def apply_recompute_policy(layer: nn.Module, index: int, runtime: RuntimeState) 
         FULL.name: noop_context_fn,
         SELECTIVE_BY_OP.name: partial(selective_contexts, plan.compile),
     }
-    if policy not in (NONE.name, *contexts) and not modules_in(policy):
+    if policy not in (NONE.name, *contexts) and not set(policy.split("+")) <= CHECKPOINTED_MODULES:
         raise InputError(f"accelerator.recompute is {policy}, which autopar's runtime does not implement")
 
     def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,8 @@ from autopar.parallel.compiling import compiled
 from autopar.parallel.state import RuntimeState
 from autopar.plan.recomputing import is_compiled, shared_experts_in
 
+CHECKPOINTED_MODULES = frozenset({"core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts"})
+
 
 def checkpoint_modules(layer: nn.Module, index: int, runtime: RuntimeState) -> None:
     """Applies the layer's policy if it is by module. Call it after the layer is split, before compiling."""

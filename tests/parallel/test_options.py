@@ -33,8 +33,9 @@ def test_a_modeling_file_takes_the_options_that_it_omits_from_the_job(values, of
     assert plan == priced.plan
 
 
-def test_a_policy_that_the_runtime_lacks_is_not_run_as_another():
+@pytest.mark.parametrize("policy", ["half", "mlp+mla_up_proj"])
+def test_a_policy_that_the_runtime_lacks_is_not_run_as_another(policy):
     blueprint = blueprint_of(workload_of(cpu_job("llama")))
-    runtime = SimpleNamespace(blueprint=replace(blueprint, plan=blueprint.plan.changed(recompute=("mlp",))))
-    with pytest.raises(InputError, match="recompute is mlp"):
+    runtime = SimpleNamespace(blueprint=replace(blueprint, plan=blueprint.plan.changed(recompute=(policy,))))
+    with pytest.raises(InputError, match="runtime does not implement"):
         apply_recompute_policy(nn.Identity(), 0, runtime)
