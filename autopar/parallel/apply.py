@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from autopar.compat.hugging_face import is_transformers
+from autopar.compat.traced_functions import keep_gradients_of_traced_functions
 from autopar.config.job import Job
 from autopar.config.launcher import export_torch_variables
 from autopar.config.overrides import PlanOverride
@@ -99,6 +100,7 @@ def join_launcher(job: Job, plan: Plan) -> None:
 
 def build_parallel_model(job: Job, blueprint: Blueprint) -> ParallelModel:
     """Builds this rank's stages under the plan. Their shards are allocated, but have no values yet."""
+    keep_gradients_of_traced_functions()  # Even without `compile`, a model may compile its own parts.
     job, plan, is_cpu = with_images(job), blueprint.plan, device_type(job) == "cpu"
     mesh = build_mesh(
         plan, torch.device("cpu") if is_cpu else torch.device("cuda", torch.cuda.current_device())
