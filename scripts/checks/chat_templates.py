@@ -146,7 +146,7 @@ def plain_texts(tokenizer: Any, row: dict[str, Any], count: int, prompt: bool = 
             if as_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             if "reasoning_content" in message:
-                message["reasoning"] = message["reasoning_content"]
+                message["reasoning"] = message["thinking"] = message["reasoning_content"]
             for call in message.get("tool_calls", ()) if as_text else ():
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
         try:
