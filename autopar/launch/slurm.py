@@ -58,7 +58,9 @@ def _autopar(job: Job, plan: Path) -> str:
 # Submit it from the environment that has autopar. Before the time limit, the run saves and requeues the job.
 # Where the cluster sees the plan under another path, give that as the argument.
 plan={_quoted(plan)}
-{_torchrun(job)} --shutdown-timeout={SAVE_S} \\
+# A run that is stopped gets this many seconds to save. The torchrun of PyTorch 2.11 always gives 30.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={SAVE_S}
+{_torchrun(job)} \\
     -m autopar train "${{1:-$plan}}" --requeue
 """
 

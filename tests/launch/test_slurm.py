@@ -53,6 +53,13 @@ def test_the_script_hands_torchrun_the_cluster_and_the_plans_path_as_text(tmp_pa
     assert not any("--signal" in line for line in header)  # with a short limit, it would come at once
 
 
+def test_the_script_gives_a_stopped_run_time_to_save(tmp_path):
+    text = slurm_script(job(), tmp_path / "plan.yaml", tmp_path / "run.sh")
+    path = stand_in(tmp_path, **STAND_INS | {"torchrun": 'echo "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT"'})
+    said = subprocess.check_output(["bash", "-c", text], env={"PATH": path, "SLURM_JOB_NODELIST": "both"})
+    assert int(said) == time_limit.SAVE_S
+
+
 @pytest.mark.parametrize("engine", ["megatron", "torchtitan"])
 def test_the_script_starts_the_jobs_own_engine_or_nothing_is_written(tmp_path, capfd, engine):
     tree = job_tree(
