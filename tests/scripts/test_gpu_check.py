@@ -28,6 +28,8 @@ for task in sys.argv[4:]:
 
 def with_stand_in(*words):
     start = "import sys; from scripts.checks import gpu; gpu.WORKER[1:] = '-c', sys.argv.pop(1)"
+    # A suite that runs in a shell's background inherits an ignored SIGINT, which the check would respect.
+    start += "; import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     start += "; sys.exit(gpu.main())"
     command = [sys.executable, "-c", start, STAND_IN, *map(str, words)]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
