@@ -329,6 +329,8 @@ def proof(folder: Path, options: argparse.Namespace) -> None:
 
 
 def best_s(job: autopar.Job) -> tuple[float, autopar.Job | None]:
+    """The winner at the memory limit, since a published plan only has to fit."""
+    job = with_values(job, {"search.min_fit_probability": 0})
     with suppress(autopar.NoPlanFitsError):
         best = autopar.search(job, storage="memory", top=1).plans[0]
         return best.estimate.step_time_s, best.job
@@ -357,12 +359,14 @@ def rivals(folder: Path, options: argparse.Namespace) -> None:
             groups[cells["setup"], cells["group"]].append(cells)
     contests = [rows for rows in groups.values() if len(rows) > 1]
     chosen = contests[:: -(-len(contests) // options.jobs)]
+    # A search takes an opt-in option, such as compile, only from its job, so each rival's stay as they are.
+    freed = set(map(job_key, PLAN_KEYS)) - {option.key for option in registered_options() if option.opt_in}
     for rows in chosen:
-        by_problem = defaultdict(list)  # rivals may differ in more than their plans, such as in async_tp
+        by_problem = defaultdict(list)
         for cells in rows:
             job = job_of(cells, options.measured.resolve())
             if (estimate := autopar.estimate(job)).fits:
-                free = with_values(job, dict.fromkeys(map(job_key, PLAN_KEYS)))
+                free = with_values(job, dict.fromkeys(sorted(freed)))
                 by_problem[json.dumps(free.to_dict())].append((estimate.step_time_s, cells["id"]))
         for problem, published in by_problem.items():
             time_s, winner = best_s(autopar.load_job(json.loads(problem)))

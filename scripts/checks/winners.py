@@ -3,7 +3,8 @@
 A search finds whatever is underpriced, so a large gain over a vendor's tuned recipe is suspect until a term
 of the cost model explains it. Each search keeps the recipe's number formats, kernels and dispatcher, and is
 free in the layout, the micro-batch, the schedule, recomputation and any overlap that the recipe leaves
-unstated. docs/accuracy.md describes the tables.
+unstated. It ranks at the memory limit, as a recipe's authors do, and then again with the default headroom.
+docs/accuracy.md describes the tables.
 """
 
 import sys
@@ -48,21 +49,24 @@ def causes(recipe: autopar.Estimate, winner: autopar.Estimate) -> str:
     return ", ".join(f"{name} {change:+.0%}" for name, change in ordered if abs(change) > 0.02)
 
 
-def compare(name: str, job: autopar.Job) -> float | None:
-    """Print one job's comparison, and return the share of the recipe's time that the winner saves."""
+def compare(name: str, job: autopar.Job) -> tuple[float, float] | None:
+    """Print one job's comparison. Return the share of its time saved at the memory limit, and by default."""
     recipe = autopar.estimate(job)
     try:
         free = with_values(job, dict.fromkeys(map(job_key, _FREED)))
-        winner = autopar.search(free, storage="memory", top=1).plans[0]
+        at_limit = with_values(free, {"search.min_fit_probability": 0})
+        winner, safe = (autopar.search(each, storage="memory", top=1).plans[0] for each in (at_limit, free))
     except autopar.AutoparError as error:
         print(f"{name}: {str(error).splitlines()[0]}")
         return None
-    gain = 1 - winner.estimate.step_time_s / recipe.step_time_s
+    gain, safe_gain = (1 - each.estimate.step_time_s / recipe.step_time_s for each in (winner, safe))
     print(f"{name}: {gain:.0%} less time" + ", which is large" * (gain > LARGE_GAIN))
     print(f"  recipe  {described(plan_of(workload_of(job)))}")
     print(f"  winner  {described(plan_of(workload_of(winner.job)))}")
-    print(f"  causes  {causes(recipe, winner.estimate)}", flush=True)
-    return gain
+    print(f"  causes  {causes(recipe, winner.estimate)}")
+    chance = f"the recipe's chance of fitting is {recipe.fit_probability:.0%}"
+    print(f"  default {safe_gain:.0%} less time; {chance}", flush=True)
+    return gain, safe_gain
 
 
 def main(folder: Path, sources: list[str]) -> None:
@@ -74,9 +78,11 @@ def main(folder: Path, sources: list[str]) -> None:
         if source in (sources or TUNED_SOURCES)
         for cells in rows
     ]
-    found = [gain for gain in gains if gain is not None]
-    large = sum(gain > LARGE_GAIN for gain in found)
-    print(f"{len(found)} of {len(gains)} jobs searched: median gain {median(found):.0%}, and {large} large")
+    found = list(filter(None, gains))
+    print(f"{len(found)} of {len(gains)} jobs searched")
+    for name, own in zip(("at the memory limit", "by default"), zip(*found, strict=True), strict=True):
+        large, losses = sum(gain > LARGE_GAIN for gain in own), sum(gain < -LARGE_GAIN for gain in own)
+        print(f"{name}: median gain {median(own):.0%}, {large} large gains, {losses} large losses")
 
 
 if __name__ == "__main__":
