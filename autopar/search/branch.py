@@ -142,7 +142,7 @@ class Branch:
         family = np.flatnonzero(is_open & (solver.grid.families == solver.grid.families[row]))
         tight = np.flatnonzero(is_open & (self.grades == TIGHT))
         solver.bounds.price_ahead(family, tight[np.argsort(self.bounds_s[tight], kind="stable")], cutoffs_s)
-        if len(family) > 1 and self._beaten_s.get(row, np.inf) > cutoff_s:
+        if len(family) > 1 and (row not in self._beaten_s or self._beaten_s[row] > cutoff_s):
             priced, alike = solver.bounds.dominating(row, family, cutoff_s)
             if priced and not self._has_plan(
                 solver.best_of(priced, cutoff_s, takes_any=True), alike, cutoff_s

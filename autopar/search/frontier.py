@@ -131,9 +131,11 @@ class Frontier:
                 cutoffs_s = np.where(is_unlimited, self._reach_s(level, grade, layout.bound_s), cutoffs_s)
             branch.raise_bounds(grade, is_open, cutoffs_s)
             return False
+        # Where few kinds of plan fit, the list stays short, and screening rules out those that do not fit.
+        is_screened = self.tried >= _UNSCREENED_TRIALS and bool(self.shortlist.found)
         return (
             (self.tried < _UNSCREENED_TRIALS and np.isinf(self.shortlist.ceiling_s))
-            or np.isinf(cutoff_s)
+            or (np.isinf(cutoff_s) and not is_screened)
             or branch.beats(layout.row, cutoffs_s, is_open)
         )
 
