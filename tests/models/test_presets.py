@@ -22,9 +22,8 @@ def fields_of(source):
     fields = load_config(job(source).model).to_dict()
     fields["rope_parameters"].pop("type", None)  # The older name of rope_type.
     if fields["model_type"] == "gpt_oss":
-        fields.setdefault(
-            "swiglu_limit", 7.0
-        )  # Transformers 5.17 has this value in its code, not its config.
+        # Transformers 5.17 has this value in its code, not its config.
+        fields.setdefault("swiglu_limit", 7.0)
     ignored = {"architectures", "dtype", *WITHOUT_EFFECT.get(fields["model_type"], ())}
     return {key: value for key, value in fields.items() if key not in ignored}
 

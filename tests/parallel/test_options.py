@@ -37,5 +37,6 @@ def test_a_modeling_file_takes_the_options_that_it_omits_from_the_job(values, of
 def test_a_policy_that_the_runtime_lacks_is_not_run_as_another(policy):
     blueprint = blueprint_of(workload_of(cpu_job("llama")))
     runtime = SimpleNamespace(blueprint=replace(blueprint, plan=blueprint.plan.changed(recompute=(policy,))))
-    with pytest.raises(InputError, match="runtime does not implement"):
+    with pytest.raises(InputError, match="runtime does not implement") as refusal:
         apply_recompute_policy(nn.Identity(), 0, runtime)
+    assert f"recompute is {policy}" in str(refusal.value)
